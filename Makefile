@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint test-real schemas lock
+
+demo: .venv/ready
+	PATH="$(CURDIR)/$(BIN):$$PATH" scripts/demo.sh
+
+test: lint
+	$(BIN)/pytest -n 2 -m "not real"
+
+lint: .venv/ready
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Needs root on Debian. A component that is missing fails its tests; none is skipped.
+test-real: .venv/ready
+	scripts/fetch-mps.sh .cache/mps
+	unshare --mount --propagation private $(BIN)/pytest -m real
+
+schemas: .venv/ready
+	$(BIN)/python scripts/schemas.py
+
+# Needs uv.
+lock:
+	uv pip compile -q --no-header --python-version 3.11 --generate-hashes pyproject.toml -o requirements.lock
+	uv pip compile -q --no-header --no-annotate --python-version 3.11 -c requirements.lock --group dev \
+		pyproject.toml -o requirements-dev.lock
+
+.venv/ready: pyproject.toml requirements-dev.lock
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -r requirements-dev.lock
+	$(BIN)/pip install -q --no-deps --no-build-isolation -e .
+	touch $@

@@ -1,0 +1,1 @@
+"""Commands, their wiring, and text from the JSON documents."""

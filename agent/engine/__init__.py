@@ -1,0 +1,1 @@
+"""One pass over the node, with its lock and stored state."""

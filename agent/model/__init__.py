@@ -1,0 +1,1 @@
+"""Frozen data and errors: the words that every other layer speaks."""

@@ -1,0 +1,17 @@
+"""The base of every model type: immutable, compared by value, and camelCase in JSON."""
+
+import hashlib
+
+import msgspec
+from msgspec.structs import replace
+
+__all__ = ["Value", "digest", "replace"]
+
+
+class Value(msgspec.Struct, frozen=True, rename="camel"):
+    pass
+
+
+def digest(content: object) -> str:
+    """A short name for `content` that does not depend on the order of its keys."""
+    return hashlib.sha256(msgspec.json.encode(content, order="deterministic")).hexdigest()[:16]

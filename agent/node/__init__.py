@@ -1,0 +1,1 @@
+"""Adapters to the machine: NVML, MPS, processes and files."""
