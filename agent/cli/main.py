@@ -1,0 +1,85 @@
+"""The `agent` command: finds each subcommand, and turns every error into a message and an exit code."""
+
+import importlib
+import os
+import sys
+
+import click
+
+from agent import __version__
+from agent.cli.output import print_json, problem_text
+from agent.model.problems import AgentError, Problem, UsageError, error
+from agent.model.report import Report, State
+
+# Imported on use, so that no command pays for another's libraries.
+COMMANDS = {
+    "validate": "validate:validate",
+    "plan": "converge:plan",
+    "apply": "converge:apply",
+    "status": "converge:status",
+    "reset": "converge:reset",
+    "facts": "inspect:facts",
+    "history": "inspect:history",
+    "doctor": "inspect:doctor",
+    "env": "clients:env",
+    "exec": "clients:exec_",
+    "run": "service:run",
+    "wait": "service:wait",
+    "pause": "service:pause",
+    "resume": "service:resume",
+    "mps-host": "mps_host:mps_host",
+    "fleet": "fleet:fleet",
+    "sim": "sim:sim",
+}
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        module, name = COMMANDS[cmd_name].split(":")
+        command: click.Command = getattr(importlib.import_module(f"agent.cli.{module}"), name)
+        return command
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, prog_name="gpu-sharing-agent")
+def cli() -> None:
+    """Decides how this node's NVIDIA GPUs are shared. Options follow the command.
+
+    \b
+    Try it with no GPU:
+      agent plan --sim 4xrtx5080 -f profiles/
+    """
+
+
+def main() -> None:
+    # What the agent makes must be readable by clients of every uid, whatever the caller's umask.
+    if sys.argv[1:2] != ["exec"]:
+        os.umask(0o022)
+    try:
+        sys.exit(cli.main(standalone_mode=False) or 0)
+    except click.ClickException as failure:
+        failure.show()
+        _fail(error("usage", failure.format_message()), failure.exit_code, shown=True)
+    except AgentError as failure:
+        _fail(failure.problem, 2 if isinstance(failure, UsageError) else 1)
+    except click.Abort:
+        _fail(error("interrupted", "interrupted", "run the command again to carry on"), 130)
+    except OSError as failure:
+        _fail(error("system-error", str(failure)), 1)
+
+
+def _fail(problem: Problem, exit_code: int, *, shown: bool = False) -> None:
+    if not shown:
+        click.echo(problem_text(problem), err=True)
+    words = sys.argv[1 : sys.argv.index("--")] if "--" in sys.argv else sys.argv[1:]
+    if "--json" in words:
+        if words[0] == "validate":
+            print_json({"formatVersion": 1, "valid": False, "profiles": [], "problems": [problem]})
+        else:
+            print_json(Report(state=State.FAILED, problems=(problem,)))
+    sys.exit(exit_code)

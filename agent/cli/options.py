@@ -1,0 +1,222 @@
+"""The node's options: one table gives each its flag, its variable and its key in the desired-state file."""
+
+import functools
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+import click
+
+from agent import profiles
+from agent.model.problems import UsageError
+from agent.model.settings import OnBusy, Placement, Plugin, Settings, parse_duration
+
+DEFAULT_CONFIG = "/etc/gpu-sharing-agent/agent.yaml"
+
+
+def _path(text: str) -> str:
+    # Not resolved: a link in the path may be one that the agent must not follow.
+    return os.path.normpath(Path(text).absolute())
+
+
+def _source(text: str) -> str:
+    return text if text == "-" else _path(text)
+
+
+def _member(choices: type[StrEnum]) -> Callable[[str], StrEnum]:
+    def parse(text: str) -> StrEnum:
+        if text not in list(choices):
+            raise ValueError(f'"{text}" is not one of {", ".join(choices)}')
+        return choices(text)
+
+    return parse
+
+
+def _matching(pattern: str, form: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f'"{text}" is not {form}')
+        return text
+
+    return parse
+
+
+def _period(text: str) -> float:
+    if (seconds := parse_duration(text)) < 0.1:
+        raise ValueError(f'"{text}" is too short; the least is 100ms')
+    return seconds
+
+
+def _xid(text: str) -> int:
+    return int(_matching(r"[0-9]{1,5}", "an XID number")(text))
+
+
+def _size(text: str) -> int:
+    return profiles.parse_size(text)
+
+
+_NAME = r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?"
+
+
+@dataclass(frozen=True)
+class Option:
+    field: str
+    metavar: str | None
+    """None for a switch."""
+    help: str
+    parse: Callable[[str], Any] = str
+    many: bool = False
+    alias: str | None = None
+    """The variable of NVIDIA's config-manager that means the same."""
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.field.replace("_", "-")
+
+    @property
+    def variable(self) -> str:
+        return f"GPU_SHARING_{self.field.upper()}"
+
+    @property
+    def key(self) -> str:
+        return re.sub("_(.)", lambda match: match[1].upper(), self.field)
+
+
+# fmt: off
+OPTIONS = (
+    Option("source", "PATH", "File or directory that holds the profiles; - for standard input.", _source,
+           alias="CONFIG_FILE_SRCDIR"),
+    Option("profile", "NAME", "The profile to use where no node label names one.", alias="DEFAULT_CONFIG"),
+    Option("configmap", "NAMESPACE/NAME", "Read the profiles from this ConfigMap in the API.",
+           _matching(f"{_NAME}/{_NAME}", "NAMESPACE/NAME")),
+    Option("node_name", "NAME", "Follow the label of this Kubernetes Node.",
+           _matching(_NAME, "a Node's name"), alias="NODE_NAME"),
+    Option("node_label", "LABEL", "The label that names the profile. [nvidia.com/device-plugin.config]",
+           alias="NODE_LABEL"),
+    Option("fallback_strategies", "LIST", "What to use when nothing names a profile. [named,single]",
+           _matching("named|single|empty", "named, single or empty"), many=True, alias="FALLBACK_STRATEGIES"),
+    Option("plugin", "none|stock|builtin", "Who offers the shares. [none]", _member(Plugin)),
+    Option("plugin_config", "FILE", "The config file that the stock plugin reads.", _path,
+           alias="CONFIG_FILE_DST"),
+    Option("state_dir", "DIR", "Lock, last-good, receipts and history. [/var/lib/gpu-sharing-agent]", _path),
+    Option("mps_root", "DIR", "The marker, shm and the daemons' directories. [/run/nvidia/mps]", _path),
+    Option("pipe_dir", "DIR", "The pipe directory of a single daemon under --plugin none. [/tmp/nvidia-mps]",
+           _path),
+    Option("mps_host", "SOCKET", "Have `agent mps-host` at this socket start the daemons.", _path),
+    Option("shm_size", "SIZE", "The size of <mps-root>/shm when it is first mounted. [half of RAM]", _size),
+    Option("driver_root", "DIR", "Look for the driver's files under this root only.", _path),
+    Option("kubelet_dir", "DIR", "The kubelet's directory. [/var/lib/kubelet]", _path),
+    Option("keep_compute_mode", None, "Leave compute mode and persistence mode alone."),
+    Option("sim", "SPEC", "Use a simulated node, such as 4xrtx5080 or 1xl4+1xt4."),
+    Option("on_busy", "fail|wait|cordon|drain|force",
+           "What to do about a disruptive step on a busy GPU. [fail; for run, wait]", _member(OnBusy)),
+    Option("timeout", "DURATION", "Give up waiting after this long. [never]", parse_duration),
+    Option("ignore_process", "GLOB", "Processes of this name do not make a GPU busy. Repeatable.", many=True),
+    Option("ignore_xids", "LIST", "XIDs that do not make a GPU unhealthy. [13,31,43,45,68,109]", _xid,
+           many=True),
+    Option("resync", "DURATION", "How often `run` looks for drift. [30s]", _period),
+    Option("observe", None, "Make `run` report drift and change nothing."),
+    Option("listen", "[HOST]:PORT", "Where `run` serves /healthz, /readyz and /metrics. [off]",
+           _matching(r"off|(.*:)?[0-9]{1,5}", "[HOST]:PORT, such as :9400")),
+    Option("log_format", "text|json", "The form of the log on stderr. [text]",
+           _matching("text|json", "text or json")),
+)
+# fmt: on
+
+
+def node_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds the node's options to a command, which gets them merged, as `settings`."""
+
+    @functools.wraps(command)
+    def with_settings(**arguments: Any) -> Any:
+        flags = {name: arguments.pop(name) for name in ("config", *(option.field for option in OPTIONS))}
+        click.get_current_context().meta["reload"] = functools.partial(merge, flags)
+        return command(settings=merge(flags), **arguments)
+
+    for option in reversed(OPTIONS):
+        if option.metavar is None:
+            names, form = [f"{option.flag}/--no-{option.flag[2:]}"], {"default": None}
+        else:
+            names = ["-f", option.flag] if option.field == "source" else [option.flag]
+            form = {"metavar": option.metavar, "multiple": option.many}  # type: ignore[dict-item]
+        click.option(*names, option.field, help=option.help, **form)(with_settings)  # type: ignore[arg-type]
+    describe = f"The node's desired-state file. [{DEFAULT_CONFIG}]"
+    return click.option("--config", metavar="FILE", envvar="GPU_SHARING_CONFIG", help=describe)(with_settings)
+
+
+def reloader() -> Callable[[], Settings]:
+    """A function that merges the current command's options again, with the desired-state file as it is then."""
+    reload: Callable[[], Settings] = click.get_current_context().meta["reload"]
+    return reload
+
+
+def merge(flags: dict[str, Any]) -> Settings:
+    """A flag beats a variable, and a variable beats the desired-state file."""
+    config = _config_path(flags)
+    stored = profiles.read_desired_state(config)[0] if config else {}
+    values: dict[str, Any] = {}
+    for option in OPTIONS:
+        key = stored.get(option.key)
+        if config and key and key != "-" and option.parse in (_path, _source):
+            key = str(Path(config).parent / key)
+        places = [(option.flag, flags[option.field])]
+        places += [(name, os.environ.get(name) or None) for name in (option.variable, option.alias) if name]
+        places += [(f"{config}: {option.key}", key)]
+        for place, raw in places:
+            if raw not in (None, ()):
+                values[option.field] = _parse(option, place, raw)
+                break
+    given = frozenset(values)
+    if values.get("listen") == "off":
+        del values["listen"]
+    if "sim" in values:
+        values = _simulated_defaults(values) | values
+    placement = Placement(
+        **{name: values.pop(name) for name in Placement.__struct_fields__ if name in values}
+    )
+    return Settings(config=config, placement=placement, given=given, **values)
+
+
+def _config_path(flags: dict[str, Any]) -> str | None:
+    if flags["config"]:
+        return _path(flags["config"])
+    # The real node's file names the real node's directories, which a simulation must never touch.
+    simulated = flags["sim"] or os.environ.get("GPU_SHARING_SIM")
+    return DEFAULT_CONFIG if not simulated and os.path.lexists(DEFAULT_CONFIG) else None
+
+
+def _parse(option: Option, place: str, raw: Any) -> Any:
+    try:
+        if option.metavar is None:
+            return click.BOOL.convert(raw, None, None)
+        if not option.many:
+            if raw == "":
+                raise ValueError("the value is empty")
+            return option.parse(str(raw))
+        items = [raw] if isinstance(raw, str) else raw
+        words = [word.strip() for item in items for word in str(item).split(",")]
+        return tuple(option.parse(word) for word in words if word)
+    except (ValueError, click.BadParameter) as reason:
+        raise UsageError("bad-option", f"{place}: {reason}") from None
+
+
+def _simulated_defaults(values: dict[str, Any]) -> dict[str, str]:
+    """Every path that the user did not name lies in the simulator's folder."""
+    if "state_dir" in values:
+        folder = Path(values["state_dir"], "sim")
+    else:
+        name = re.sub(r"[^\w+@-]", "_", values["sim"].lower())
+        folder = Path(_path(os.environ.get("TMPDIR") or "/tmp"), f"gpu-sim-{os.geteuid()}", name)
+    places = {
+        "sim_dir": ".",
+        "state_dir": "state",
+        "mps_root": "run/mps",
+        "pipe_dir": "run/pipe",
+        "kubelet_dir": "kubelet",
+        "plugin_config": "plugin/config.yaml",
+    }
+    return {field: str(folder / place) for field, place in places.items()}

@@ -1,0 +1,51 @@
+"""Writing to the terminal: JSON documents, problems and tables. Colour goes to a terminal only."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+import click
+import msgspec
+
+from agent.model.problems import Problem
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document on stdout.")
+
+
+def print_json(document: object) -> None:
+    click.echo(msgspec.json.format(msgspec.json.encode(document), indent=2))
+
+
+def paint(text: str, colour: str | None = None, *, bold: bool = False, dim: bool = False) -> str:
+    """`click.echo` strips the colour again where the output is not a terminal."""
+    if os.environ.get("NO_COLOR"):
+        return text
+    return click.style(text, fg=colour, bold=bold or None, dim=dim or None)
+
+
+def printable(text: str) -> str:
+    """Keeps a process's name or a file's key from steering the terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
+
+
+def problem_text(problem: Problem) -> str:
+    label = paint(f"{problem.severity}:", "red" if problem.severity == "error" else "yellow", bold=True)
+    lines = [f"{label} {printable(str(problem))}"]
+    if problem.fix:
+        lines.append(f"  {printable(problem.fix)}")
+    return "\n".join(lines)
+
+
+def table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Aligned columns that are never wrapped or cut, so that `grep` and `awk` work on them."""
+    lines = [[paint(header, bold=True) for header in headers], *rows] if headers else rows
+    widths = [max(len(click.unstyle(cell)) for cell in column) for column in zip(*lines, strict=True)]
+
+    def pad(cell: str, width: int) -> str:
+        return cell + " " * (width - len(click.unstyle(cell)))
+
+    return "\n".join("  ".join(map(pad, line, widths)).rstrip() for line in lines)
+
+
+def on_terminal() -> bool:
+    return sys.stderr.isatty()

@@ -1,0 +1,157 @@
+"""One look at a node. With a profile, it is all that planning needs, so `agent facts` prints it."""
+
+from typing import Literal
+
+from agent.model.hardware import Card, ComputeMode, Process
+from agent.model.layout import Layout, Limits
+from agent.model.problems import Problem
+from agent.model.record import Receipt, Record
+from agent.model.settings import Placement
+from agent.model.value import Value
+
+
+class Gpu(Value, frozen=True):
+    """A GPU as it is now."""
+
+    card: Card
+    trouble: Literal["lost", "unreadable"] | None = None
+    """`lost`: the driver says that it is gone. `unreadable`: a call failed or hung, so nothing is known."""
+    reason: str | None = None
+    """The driver's words for the trouble."""
+    compute_mode: ComputeMode | None = None
+    """Null where the GPU has none."""
+    persistent: bool | None = None
+    """Null where the GPU has no persistence mode."""
+    processes: tuple[Process, ...] | None = ()
+    """Compute processes, MPS servers among them; null if the driver cannot list them."""
+    mps_clients: tuple[Process, ...] | None = ()
+    """Null if the driver cannot list them."""
+
+
+class Server(Value, frozen=True):
+    """An MPS server."""
+
+    process: Process
+    clients: tuple[Process, ...] | None = ()
+    """Null if its reply was not understood."""
+    limits: Limits | None = None
+    """Null if its reply was not understood."""
+
+
+class Daemon(Value, frozen=True):
+    """The MPS control daemon that holds a pipe directory's lock."""
+
+    pipe_dir: str
+    process: Process
+    devices: tuple[str, ...] | None = None
+    """Its `CUDA_VISIBLE_DEVICES`; null if that is not set, or if it was not inspected."""
+    multi_user: bool = False
+    shm: str | None = None
+    """The agent's tmpfs, if that is its `/dev/shm`."""
+    inspected: bool = True
+    """False if its environment cannot be read, as without root."""
+    limits: Limits | None = None
+    """Its defaults as read back; null if it did not answer."""
+    silence: Literal["hung", "dropped"] | None = None
+    """Why it did not answer. `dropped`: another program holds its one connection."""
+    servers: tuple[Server, ...] = ()
+
+
+class Stray(Value, frozen=True):
+    """An MPS process of ours that no pipe leads to: a server without its daemon, or a daemon without its pipe."""
+
+    process: Process
+    pipe_dir: str
+    devices: tuple[str, ...] | None = None
+
+
+class Holder(Value, frozen=True):
+    """A pod, or an `agent exec`, that holds a share."""
+
+    resource: str
+    id: str
+    """The device ID, which starts with the UUID of a GPU or MIG instance."""
+    name: str
+    """For people."""
+    pod: tuple[str, str] | None = None
+    """Namespace and name."""
+
+    @property
+    def device(self) -> str:
+        return self.id.partition("::")[0]
+
+
+class MarkedDaemon(Value, frozen=True):
+    """A daemon that the marker vouches for."""
+
+    pipe_dir: str
+    pid: int
+    started: int | None
+    gpus: tuple[str, ...]
+
+
+class Marker(Value, frozen=True):
+    """The content of `<mps-root>/.ready`."""
+
+    boot_id: str
+    layout: Layout
+    daemons: tuple[MarkedDaemon, ...] = ()
+    withheld: tuple[str, ...] = ()
+    """GPUs of the layout that are lost, or could not be verified."""
+    simulated: bool = False
+    format_version: int = 1
+
+
+class Facts(Value, frozen=True, kw_only=True):
+    """One look at a node: the output of `agent facts`, and the input of `agent plan --facts`."""
+
+    format_version: Literal[1] = 1
+    simulated: bool = False
+    boot_id: str = ""
+    placement: Placement = Placement()
+    """The options that the node was looked at with."""
+    driver_version: str | None = None
+    driver_problem: Problem | None = None
+    """Why NVML cannot be used. A node with no NVIDIA GPU has no such problem, and no GPUs."""
+    mps_problem: Problem | None = None
+    """Why no MPS daemon can be started."""
+    gpus: tuple[Gpu, ...] = ()
+    daemons: tuple[Daemon, ...] = ()
+    """In every pipe directory that is recorded, or that a layout could need."""
+    strays: tuple[Stray, ...] = ()
+    other_daemons: tuple[Process, ...] = ()
+    """MPS daemons elsewhere on the node."""
+    untrusted: dict[str, Problem] = {}
+    """Pipe directories that another user controls."""
+    marked: bool = False
+    """Whether the marker exists."""
+    marker: Marker | None = None
+    """Its content, if that can be read."""
+    published: str | None = None
+    """The digest of the stock plugin's config file as it is now."""
+    holders: tuple[Holder, ...] = ()
+    holders_problem: Problem | None = None
+    """Why the pods that hold shares could not be listed."""
+    rivals: dict[str, str] = {}
+    """Resources that another device plugin offers to this kubelet, and its name."""
+    record: Record = Record()
+
+    def daemon_in(self, pipe_dir: str) -> Daemon | None:
+        return next((daemon for daemon in self.daemons if daemon.pipe_dir == pipe_dir), None)
+
+    def is_ours(self, daemon: Daemon) -> bool:
+        return daemon.pipe_dir in self.record.pipe_dirs and daemon.pipe_dir not in self.untrusted
+
+    def receipt_of(self, daemon: Daemon) -> Receipt | None:
+        """The receipt of this very process."""
+        receipt = self.record.receipts.get(daemon.pipe_dir)
+        bound = receipt and (receipt.boot_id, receipt.daemon) == (self.boot_id, daemon.process.id)
+        return receipt if bound else None
+
+    def gpus_of(self, process: Daemon | Stray) -> tuple[str, ...]:
+        """The GPUs that an MPS process can reach: all of them, unless it names them by UUID."""
+        if isinstance(process, Daemon) and (receipt := self.receipt_of(process)):
+            return receipt.gpus
+        if process.devices and all(device.startswith("GPU-") for device in process.devices):
+            return process.devices
+        return tuple(gpu.card.uuid for gpu in self.gpus if gpu.card.identified)

@@ -1,0 +1,79 @@
+"""What the agent remembers between passes. These types are the format of `state.json`."""
+
+from typing import Any
+
+from agent.model.hardware import Card, ComputeMode
+from agent.model.layout import Limits
+from agent.model.problems import Problem
+from agent.model.settings import Placement
+from agent.model.value import Value
+
+FORMAT_VERSION = 1
+
+
+class LastGood(Value, frozen=True):
+    """The last profile that was verified on this node."""
+
+    name: str
+    content: dict[str, Any]
+    placement: Placement
+    cards: tuple[Card, ...]
+    """The GPUs of that time, so that a lost one keeps its index."""
+
+
+class LastRequest(Value, frozen=True):
+    """What the last pass was asked for, so that `status` needs no source."""
+
+    name: str | None
+    content: dict[str, Any] | None
+    placement: Placement
+    errors: tuple[Problem, ...] = ()
+    """Why it could not be read, or failed halfway."""
+
+
+class Receipt(Value, frozen=True):
+    """The exact limits that one daemon process took. MPS reads memory back only in whole GiB."""
+
+    boot_id: str
+    daemon: tuple[int, int | None]
+    """Its pid and start time."""
+    gpus: tuple[str, ...]
+    limits: Limits
+    earlier_servers: tuple[tuple[int, int | None], ...] = ()
+    """Servers that started before these limits, and had clients."""
+
+
+class Published(Value, frozen=True):
+    """The stock plugin's config file, once the agent has written it."""
+
+    path: str
+    found_text: bytes | None = None
+    found_link: str | None = None
+    """With `foundText`, what was there before; both are null if nothing was."""
+    loaded: str | None = None
+    """The digest of the config that the plugin last loaded; null while a reload is owed."""
+
+
+class Record(Value, frozen=True):
+    """The agent's stored state. Every claim is written before the change that it covers."""
+
+    format_version: int = FORMAT_VERSION
+    last_good: LastGood | None = None
+    request: LastRequest | None = None
+    mps_root: str | None = None
+    """Where the marker lies, from the first change until `reset`."""
+    found_modes: dict[str, ComputeMode] = {}
+    """Each GPU's compute mode before the agent's first change."""
+    made_persistent: tuple[str, ...] = ()
+    """The GPUs on which the agent turned persistence mode on."""
+    pipe_dirs: tuple[str, ...] = ()
+    """Any daemon in one of these is the agent's."""
+    made: tuple[str, ...] = ()
+    """The directories that the agent made."""
+    mounted: str | None = None
+    """The tmpfs that the agent mounted."""
+    receipts: dict[str, Receipt] = {}
+    """By pipe directory."""
+    published: Published | None = None
+    offered: str | None = None
+    """The digest of the device list that the built-in plugin last took."""

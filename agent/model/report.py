@@ -1,0 +1,113 @@
+"""The JSON document of `plan`, `apply`, `status` and `reset`. Text is rendered from it."""
+
+from enum import StrEnum
+from typing import Literal
+
+from agent.model.hardware import ComputeMode
+from agent.model.problems import Problem
+from agent.model.profile import Strategy
+from agent.model.steps import Kind
+from agent.model.value import Value
+
+
+class State(StrEnum):
+    """How a node stands, worst first."""
+
+    FAILED = "failed"
+    BLOCKED = "blocked"
+    DEGRADED = "degraded"
+    PENDING = "pending"
+    CONVERGED = "converged"
+    NO_GPU = "no-gpu"
+
+    @property
+    def exit_code(self) -> int:
+        return {"failed": 1, "pending": 3, "blocked": 4, "degraded": 5}.get(self, 0)
+
+
+class Profiles(Value, frozen=True):
+    """The profile that was asked for, and the one in force. Digests are opaque."""
+
+    requested: str | None = None
+    effective: str | None = None
+    digest: str | None = None
+    """Of the effective profile."""
+    requested_digest: str | None = None
+
+
+class StepReport(Value, frozen=True):
+    """One step. `target`, `before` and `after` are for people."""
+
+    kind: Kind
+    gpus: tuple[str, ...]
+    target: str
+    before: str
+    after: str
+    disruptive: bool
+    """Whether it needs its GPUs idle, or consent."""
+
+
+class ShareReport(Value, frozen=True):
+    """Equal parts of one GPU or MIG instance."""
+
+    resource: str
+    strategy: Strategy
+    replicas: int
+    memory_mib: int | None
+    """Each part's memory limit; null for none."""
+    thread_percent: int | None
+    """Each part's thread limit; null for none."""
+
+
+class GpuReport(Value, frozen=True):
+    """One GPU, with the shares that `resources` counts."""
+
+    index: int
+    uuid: str
+    name: str
+    memory_mib: int | None
+    compute_mode: ComputeMode | None
+    """As it is now."""
+    trouble: Literal["lost", "unreadable"] | None
+    shares: tuple[ShareReport, ...]
+    users: tuple[str, ...]
+    """The processes and pods that keep it busy, for people."""
+
+
+class DaemonReport(Value, frozen=True):
+    """One of the agent's MPS control daemons, as it is now."""
+
+    pipe_dir: str
+    pid: int
+    gpus: tuple[str, ...]
+    clients: int
+
+
+class Difference(Value, frozen=True):
+    """One way in which the requested profile differs from the one in force, for people."""
+
+    key: str
+    before: str | None
+    after: str | None
+
+
+class Report(Value, frozen=True, kw_only=True):
+    """The output of `agent plan`, `apply`, `status` and `reset` with `--json`."""
+
+    format_version: Literal[1] = 1
+    state: State
+    changed: bool = False
+    """True only when `apply` or `reset` acted."""
+    ready: bool = False
+    """Whether a verified profile is in force now."""
+    simulated: bool = False
+    profile: Profiles = Profiles()
+    steps: tuple[StepReport, ...] = ()
+    """From `plan` and `status`, the steps that are due; from `apply` and `reset`, those taken."""
+    resources: dict[str, int] = {}
+    """How many shares are in force; from `plan`, how many would be."""
+    gpus: tuple[GpuReport, ...] = ()
+    daemons: tuple[DaemonReport, ...] = ()
+    differences: tuple[Difference, ...] = ()
+    """From `plan` and `status` only."""
+    problems: tuple[Problem, ...] = ()

@@ -1,0 +1,91 @@
+"""The changes that a plan is made of, declared in the order in which they run."""
+
+from typing import Any, ClassVar, Literal
+
+from agent.model.facts import Daemon, Stray
+from agent.model.hardware import ComputeMode, Process
+from agent.model.layout import DaemonSpec, Layout
+from agent.model.value import Value
+
+Kind = Literal["withdraw", "mps-daemon", "compute-mode", "limits", "ready-marker", "plugin-restart"]
+
+
+class Change(Value, frozen=True, kw_only=True):
+    """What every step tells people about itself."""
+
+    kind: ClassVar[Kind]
+    gpus: tuple[str, ...]
+    target: str
+    before: str
+    after: str
+    disruptive: bool = False
+
+
+class Withdraw(Change, frozen=True, kw_only=True):
+    kind: ClassVar[Kind] = "withdraw"
+    victims: tuple[Process, ...] = ()
+    """Processes to end. Only `--on-busy force` names any."""
+
+
+class EndStray(Change, frozen=True, kw_only=True):
+    kind: ClassVar[Kind] = "mps-daemon"
+    stray: Stray
+
+
+class StopDaemon(Change, frozen=True, kw_only=True):
+    kind: ClassVar[Kind] = "mps-daemon"
+    daemon: Daemon
+    force: bool
+
+
+class SetComputeMode(Change, frozen=True, kw_only=True):
+    kind: ClassVar[Kind] = "compute-mode"
+    mode: ComputeMode
+    persistent: bool | None
+    """None leaves persistence mode as it is."""
+
+
+class StartDaemon(Change, frozen=True, kw_only=True):
+    kind: ClassVar[Kind] = "mps-daemon"
+    spec: DaemonSpec
+
+
+class SetLimits(Change, frozen=True, kw_only=True):
+    kind: ClassVar[Kind] = "limits"
+    spec: DaemonSpec
+
+
+class WriteMarker(Change, frozen=True, kw_only=True):
+    kind: ClassVar[Kind] = "ready-marker"
+    layout: Layout
+    withheld: tuple[str, ...]
+
+
+class RestoreConfig(Change, frozen=True, kw_only=True):
+    """Gives the stock plugin back the config that it had before the agent."""
+
+    kind: ClassVar[Kind] = "plugin-restart"
+
+
+class PublishConfig(Change, frozen=True, kw_only=True):
+    kind: ClassVar[Kind] = "plugin-restart"
+    path: str
+    config: dict[str, Any]
+
+
+class SwapDevices(Change, frozen=True, kw_only=True):
+    kind: ClassVar[Kind] = "plugin-restart"
+    digest: str
+
+
+class RemoveFiles(Change, frozen=True, kw_only=True):
+    """Takes away the directories and the tmpfs that the agent made for its daemons."""
+
+    kind: ClassVar[Kind] = "mps-daemon"
+
+
+GpuStep = EndStray | StopDaemon | SetComputeMode | StartDaemon | SetLimits
+"""Changes to the GPUs and their daemons."""
+ClosingStep = WriteMarker | RestoreConfig | PublishConfig | SwapDevices | RemoveFiles
+"""Steps that wait until a fresh look at the node has found no `GpuStep` left."""
+Step = Withdraw | GpuStep | ClosingStep
