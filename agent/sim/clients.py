@@ -1,0 +1,91 @@
+"""Starts simulated CUDA programs, which reach the GPU through MPS when a daemon answers and directly if not."""
+
+import os
+import socket
+import struct
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from agent.model.problems import NodeError, UsageError
+from agent.sim import roots
+from agent.sim.mps import control
+from agent.sim.process import spawn, start_time
+from agent.sim.state import Client, Node, NodeFile
+
+PATIENCE = 20.0
+PROGRAM = (
+    "import sys; sys.path.append(sys.argv[1]); from agent.sim.client import main; sys.exit(main(sys.argv[2]))"
+)
+
+
+@dataclass
+class Launch:
+    name: str
+    gpu: str
+    uid: int
+    graphics: bool = False
+    mig: int | None = None
+    env: dict[str, str] = field(default_factory=dict)
+
+    def start(self, folder: Path) -> int:
+        if self.name in ("", ".", "..") or set(self.name) & set("/\0") or len(os.fsencode(self.name)) > 255:
+            raise UsageError(
+                "bad-sim-client", f"{self.name!r} cannot name a program", "give a plain file name"
+            )
+        file = NodeFile(folder)
+        pipe_dir = None if self.graphics else self.env.get("CUDA_MPS_PIPE_DIRECTORY")
+        try:
+            connection = control.connect(pipe_dir, PATIENCE) if pipe_dir else None
+        except TimeoutError:
+            raise self._refused(f"the daemon in {pipe_dir} does not answer") from None
+        if connection is None:
+            with file.edit() as node:
+                if not self.graphics and not node.admits(self.gpu):
+                    raise self._refused("the GPU is busy or unavailable (CUDA error 46)")
+                return self._spawn(node, folder, daemon=None).pid
+        with connection:
+            with file.edit() as node:
+                client = self._spawn(node, folder, daemon=_peer(connection))
+            connection.send(control.CLIENT)
+        return self._await_server(file, client)
+
+    def _spawn(self, node: Node, folder: Path, daemon: int | None) -> Client:
+        # The kernel names a process after the link that it was started through.
+        python, library = roots.runtime()
+        program = folder / "sim" / "clients" / self.name
+        program.parent.mkdir(exist_ok=True)
+        program.unlink(missing_ok=True)
+        program.symlink_to(python)
+        pid = spawn([str(program), "-ISBc", PROGRAM, library, str(folder)], self.env)
+        client = Client(
+            pid=pid,
+            started=start_time(pid),
+            name=self.name,
+            gpu=self.gpu,
+            mig=self.mig,
+            uid=self.uid,
+            env=self.env,
+            daemon=daemon,
+            status="connecting" if daemon else "graphics" if self.graphics else "compute",
+        )
+        node.clients.append(client)
+        return client
+
+    def _await_server(self, file: NodeFile, client: Client) -> int:
+        deadline = time.monotonic() + PATIENCE
+        while client.status == "connecting" and time.monotonic() < deadline:
+            time.sleep(0.01)
+            client = next((c for c in file.read().clients if c.pid == client.pid), client)
+        if client.status in ("mps", "queued"):
+            return client.pid
+        client.kill()
+        raise self._refused(client.refusal or "the MPS daemon did not answer")
+
+    def _refused(self, reason: str) -> NodeError:
+        return NodeError("sim-client-refused", f"{self.name} cannot use {self.gpu}: {reason}")
+
+
+def _peer(connection: socket.socket) -> int:
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
+    return int(struct.unpack("3i", credentials)[0])
