@@ -149,7 +149,7 @@ def node_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def reloader() -> Callable[[], Settings]:
-    """A function that merges the current command's options again, with the desired-state file as it is then."""
+    """A function that merges this command's options again, with the desired-state file as it is then."""
     reload: Callable[[], Settings] = click.get_current_context().meta["reload"]
     return reload
 

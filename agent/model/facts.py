@@ -58,7 +58,7 @@ class Daemon(Value, frozen=True):
 
 
 class Stray(Value, frozen=True):
-    """An MPS process of ours that no pipe leads to: a server without its daemon, or a daemon without its pipe."""
+    """Our MPS server without its daemon, or our daemon without its pipe: no command can reach it."""
 
     process: Process
     pipe_dir: str

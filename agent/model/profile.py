@@ -39,7 +39,7 @@ class Entry(Value, frozen=True):
     memory_gb: int | None = None
     thread_percent: int | None = None
     single_request: bool = False
-    """`failRequestsGreaterThanOne`, after its default: true for MPS, false for time-slicing and `memoryGB`."""
+    """`failRequestsGreaterThanOne`, after its default: true only for MPS without `memoryGB`."""
 
 
 class Profile(Value, frozen=True):
