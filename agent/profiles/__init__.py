@@ -1,1 +1,20 @@
+"""From the files that people have to `Profile`. Importing it loads neither yaml nor jsonschema."""
 
+from agent.profiles.desired import read_desired_state
+from agent.profiles.normal import restore
+from agent.profiles.report import Validation, validate
+from agent.profiles.selection import select
+from agent.profiles.sizes import parse_size
+from agent.profiles.source import Source, configmap_source, read_source
+
+__all__ = [
+    "Source",
+    "Validation",
+    "configmap_source",
+    "parse_size",
+    "read_desired_state",
+    "read_source",
+    "restore",
+    "select",
+    "validate",
+]

@@ -1,0 +1,50 @@
+"""`agent validate`: checks profiles and desired-state files, with no GPU."""
+
+import click
+
+from agent import profiles
+from agent.cli.output import print_json, problem_text
+from agent.model.problems import errors
+from agent.profiles.report import Validation, Verdict
+
+
+@click.command()
+@click.argument("files", metavar="FILE...", nargs=-1, required=True)
+@click.option("--strict", is_flag=True, help="Treat warnings as errors.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+def validate(files: tuple[str, ...], strict: bool, as_json: bool) -> None:
+    """Check profiles, with no GPU.
+
+    A FILE is a device plugin config, a ConfigMap, chart values, a manifest that holds any of these, a
+    desired-state file, a directory, or - for standard input. Exits 1 if there is any error.
+    """
+    validation = profiles.validate(files, strict)
+    if as_json:
+        print_json(validation)
+    else:
+        click.echo(_text(validation))
+    if not validation.valid:
+        raise click.exceptions.Exit(1)
+
+
+def _text(validation: Validation) -> str:
+    failures = len(errors(validation.problems))
+    counts = {
+        "profile": len(validation.profiles),
+        "error": failures,
+        "warning": len(validation.problems) - failures,
+    }
+    sections = (
+        "\n".join(problem_text(problem) for problem in validation.problems),
+        "\n".join(_verdict_text(verdict) for verdict in validation.profiles),
+        ", ".join(f"{count} {noun}{'' if count == 1 else 's'}" for noun, count in counts.items()),
+    )
+    return "\n\n".join(section for section in sections if section)
+
+
+def _verdict_text(verdict: Verdict) -> str:
+    shares = ", ".join(
+        f"{share.replicas} x {share.advertised_as} ({share.strategy})" for share in verdict.shares
+    )
+    outcome = (shares or "shares nothing") if verdict.valid else "invalid"
+    return f'{verdict.source}: profile "{verdict.name}": {outcome}'

@@ -1,0 +1,121 @@
+"""A profile that has been found but not yet read, and the verdict on it. Each is judged alone."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from agent.model.problems import Problem, errors
+from agent.model.profile import Profile
+from agent.model.value import replace
+from agent.profiles.conform import Dropped, Reading, dotted
+from agent.profiles.normal import BLOCKS, normal_form, parse_memory, restore
+from agent.profiles.stock import stock_differences
+from agent.profiles.text import InputError
+from agent.profiles.tree import Node, parse_embedded
+from agent.profiles.wording import closest, quote
+
+MAX_PROFILE_VALUES = 10_000
+_UNSHARED_FIX = 'to stop sharing, choose the built-in profile "unshared"'
+
+
+@dataclass(frozen=True)
+class Draft:
+    name: str
+    origin: str
+    body: Node | None
+    """A mapping, or a text to parse. None for a file that could not be read."""
+    full_name: str | None = None
+    """A second name, which tells namesakes apart: `CONFIGMAP/KEY`, or a file's name with its extension."""
+    problems: tuple[Problem, ...] = ()
+
+    def judge(self) -> tuple[Profile | None, tuple[Problem, ...]]:
+        """The profile, unless it has errors, and all of its problems in the order of their lines."""
+        profile, problems = None, list(self.problems)
+        try:
+            if self.body:
+                reading = Reading(_document(self.body), "profile")
+                problems += _problems(reading)
+                if not errors(problems):
+                    profile = restore(self.name, normal_form(reading.data))
+                    problems += stock_differences(reading, profile)
+        except InputError as cause:
+            problems.append(cause.problem)
+        problems.sort(key=lambda problem: problem.line or 0)
+        return profile, tuple(replace(problem, source=self.origin, profile=self.name) for problem in problems)
+
+
+def _document(body: Node) -> Node:
+    root, *others = (list(parse_embedded(body, MAX_PROFILE_VALUES)) if body.text else [body]) or [
+        Node(None, 0)
+    ]
+    if others:
+        raise InputError(
+            "several-documents", "holds a second document", "give each its own key", others[0].line
+        )
+    if not root.value:
+        raise InputError("empty-profile", "the profile is empty", _UNSHARED_FIX, body.line)
+    if not root.members:
+        found = quote(root.text) if root.text else "a list"
+        fix = 'a profile is a mapping that starts with "version: v1"'
+        raise InputError("not-a-profile", f"{found} is not a profile", fix, root.line)
+    if next(islice(root.descendants(), MAX_PROFILE_VALUES // 2, None), None):
+        raise InputError("too-complex", f"more than {MAX_PROFILE_VALUES:,} keys and values", line=root.line)
+    return root
+
+
+def _problems(reading: Reading) -> Iterator[Problem]:
+    violations = list(reading.violations())
+    yield from violations
+    dropped = [*reading.dropped, *_custom_resources(reading)]
+    for item in dropped:
+        if _leaves_nothing_shared(item, reading):
+            yield item.problem("error", ", so nothing would be shared")
+        else:
+            yield item.problem("warning")
+    if not reading.data.keys() & {"version", "flags", "sharing", "imex"}:
+        fix = f'a profile starts with "version: v1"; {_UNSHARED_FIX}'
+        yield reading.problem("error", "not-a-profile", (), "it sets none of the keys of a profile", fix)
+    faulty = {problem.key for problem in violations}
+    for key in BLOCKS:
+        yield from _block_problems(reading, key, faulty)
+
+
+def _custom_resources(reading: Reading) -> Iterator[Dropped]:
+    node = reading.nodes.get(("resources",))
+    if node and (node.text or any(child.text for _, child in node.descendants())):
+        fix = "shares are listed under sharing.mps.resources or sharing.timeSlicing.resources"
+        yield Dropped(("resources",), node, "ignored-key", "has no effect at the top level", fix)
+
+
+def _leaves_nothing_shared(item: Dropped, reading: Reading) -> bool:
+    """Whether the author meant to share, and by losing this key does not."""
+    sharing = [key for key in BLOCKS if ("sharing", key, "resources", 0) in reading.nodes]
+    if item.path[0] == "sharing" and len(item.path) > 2:
+        return item.path[1] not in sharing
+    keys = {str(item.path[-1]).lower(), *(key.lower() for key, _ in item.node.descendants())}
+    meant = closest(str(item.path[0]), ["sharing"]) or keys & {"sharing", "timeslicing", "replicas"}
+    return bool(meant) and not sharing
+
+
+def _block_problems(reading: Reading, key: str, faulty: set[str | None]) -> Iterator[Problem]:
+    """What the schema cannot say about one strategy's block."""
+    path = ("sharing", key)
+    if path not in reading.nodes or dotted(path) in faulty:
+        return
+    block = reading.data["sharing"].get(key, {})
+    items = block.get("resources")
+    if block and items is None and not any(item.path[:2] == path for item in reading.dropped):
+        fix = "list what to share under resources, or remove the block"
+        yield reading.problem("warning", "shares-nothing", path, "has settings but no resources", fix)
+    for index, item in enumerate(items if isinstance(items, list) else ()):
+        where = (*path, "resources", index, "memory")
+        if not isinstance(item, dict) or "memory" not in item or dotted(where) in faulty:
+            continue
+        if "memoryGB" in item:
+            yield reading.problem(
+                "error", "conflicting-keys", where, "memoryGB is set too", "keep one of them"
+            )
+        try:
+            parse_memory(item["memory"])
+        except ValueError as cause:
+            yield reading.problem("error", "invalid-value", where, str(cause), None)

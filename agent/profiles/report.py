@@ -1,0 +1,91 @@
+"""What `agent validate` reports: every profile of every source, and every problem at once."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+
+from agent.model.problems import Problem, errors
+from agent.model.profile import UNSHARED, Profile, Strategy
+from agent.model.value import Value, replace
+from agent.profiles.desired import interpret, is_desired_state
+from agent.profiles.selection import absent
+from agent.profiles.source import Source, file_source, origin_of, read_source
+from agent.profiles.tree import Node
+from agent.profiles.wording import quote
+
+
+class Share(Value, frozen=True):
+    """One entry of a profile."""
+
+    strategy: Strategy
+    advertised_as: str
+    """The resource name that pods ask for."""
+    replicas: int
+    """The number of shares on each GPU that the entry selects."""
+
+
+class Verdict(Value, frozen=True):
+    """One profile that was found."""
+
+    name: str
+    source: str
+    """The file or directory that holds it."""
+    valid: bool
+    shares: tuple[Share, ...]
+    """Empty for a profile that shares nothing, and for one that could not be read."""
+
+
+class Validation(Value, frozen=True, kw_only=True):
+    """The output of `agent validate --json`."""
+
+    format_version: int = 1
+    """Rises when a field is removed or changes its meaning."""
+    valid: bool
+    """True when no problem is an error."""
+    profiles: tuple[Verdict, ...]
+    """Every profile, in the order found."""
+    problems: tuple[Problem, ...]
+    """Every problem: of each source as a whole, then of its profiles."""
+
+
+def validate(paths: Iterable[str | Path], strict: bool = False) -> Validation:
+    """Checks sources and desired-state files. With `strict`, a warning is an error."""
+
+    def graded(found: Iterable[Problem]) -> list[Problem]:
+        return [replace(problem, severity="error") if strict else problem for problem in found]
+
+    verdicts, problems = [], []
+    for path in paths:
+        source = read_source(path, _either_kind)
+        problems += graded((*source.problems, *_absent_defaults(source)))
+        first: dict[str, Profile | None] = {}
+        for draft in source.drafts:
+            profile, found = draft.judge()
+            if first.setdefault(draft.name, profile) != profile:
+                message = f"another profile is also called {quote(draft.name)}, so that name chooses neither"
+                line = draft.body.line if draft.body else None
+                found += (Problem("warning", "ambiguous-profile", message, "rename one", draft.origin, line),)
+            problems += (own := graded(found))
+            entries = profile.entries if profile else ()
+            shares = tuple(Share(entry.strategy, entry.advertised_as, entry.replicas) for entry in entries)
+            verdicts.append(Verdict(draft.name, draft.origin, not errors(own), shares))
+    return Validation(valid=not errors(problems), profiles=tuple(verdicts), problems=tuple(problems))
+
+
+def _either_kind(path: str | Path, documents: Iterator[Node]) -> Source:
+    first = list(islice(documents, 1))
+    if first and is_desired_state(first[0]):
+        return interpret(origin_of(path), [*first, *documents])[1]
+    return file_source(path, chain(first, documents))
+
+
+def _absent_defaults(source: Source) -> Iterator[Problem]:
+    """A warning only: a node that is given a name never looks at the default."""
+    known = {UNSHARED, *source.names}
+    for default in source.defaults:
+        if default.name not in known:
+            problem = absent(source, default.name)
+            message = f"the default is absent: {problem.message}"
+            yield replace(
+                problem, severity="warning", message=message, source=default.origin, line=default.line
+            )

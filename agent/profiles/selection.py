@@ -1,0 +1,69 @@
+"""Chooses one profile from a source, and reads that one alone."""
+
+from collections.abc import Sequence
+
+from agent.model.problems import Problem, error, errors
+from agent.model.profile import UNSHARED, Request
+from agent.profiles.normal import restore
+from agent.profiles.source import Source
+from agent.profiles.stock import STOCK
+from agent.profiles.wording import listing, quote, suggestion
+
+_UNSHARED = Request(UNSHARED, restore(UNSHARED, {"version": "v1"}))
+
+
+def select(
+    source: Source | None, name: str | None, fallbacks: Sequence[str] = ("named", "single")
+) -> Request:
+    """The profile called `name`, else the source's own default, else that of the first fallback to fit."""
+    if name == UNSHARED and (source is None or UNSHARED not in source.names):
+        return _UNSHARED
+    if source is None:
+        problem = error("no-source", "no source of profiles was given", "give one with -f or --configmap")
+        return Request(name, None, (problem,))
+    if errors(source.problems):
+        return Request(name, None, source.problems)
+    if name:
+        return _named(source, name)
+    if defaults := list(dict.fromkeys(default.name for default in source.defaults)):
+        if len(defaults) > 1:
+            return _undecided(source, f"it names several defaults: {listing(defaults)}")
+        return select(source, defaults[0])
+    return _fallback(source, fallbacks)
+
+
+def absent(source: Source, name: str) -> Problem:
+    message = f"there is no profile {quote(name)}; it has {listing(source.names)}"
+    fix = suggestion(name, (*source.names, UNSHARED)) or "choose one of those, or add it"
+    return Problem("error", "profile-not-found", message, fix, source.origin)
+
+
+def _fallback(source: Source, fallbacks: Sequence[str]) -> Request:
+    for fallback in fallbacks:
+        if fallback == "named" and "default" in source.names:
+            return _named(source, "default")
+        if fallback == "single" and len(source.names) == 1:
+            return _named(source, source.names[0])
+        if fallback == "empty":
+            return _UNSHARED
+    return _undecided(source, f"it has {listing(source.names)}")
+
+
+def _undecided(source: Source, reason: str) -> Request:
+    fix = "choose one with --profile or the node's label"
+    problem = Problem("error", "no-profile-chosen", f"no profile was chosen; {reason}", fix, source.origin)
+    return Request(None, None, (problem,))
+
+
+def _named(source: Source, name: str) -> Request:
+    drafts = [draft for draft in source.drafts if name in (draft.name, draft.full_name)]
+    if not drafts:
+        return Request(name, None, (absent(source, name),))
+    (profile, problems), *others = (draft.judge() for draft in drafts)
+    if any(other != profile for other, _ in others):
+        places = [draft.full_name or draft.origin for draft in drafts]
+        message = f"{len(drafts)} different profiles are called {quote(name)}: {listing(places)}"
+        fix = "rename one, or choose it by its full name"
+        return Request(name, None, (Problem("error", "ambiguous-profile", message, fix, source.origin),))
+    relevant = (problem for problem in (*source.problems, *problems) if not problem.code.startswith(STOCK))
+    return Request(drafts[0].name, profile, tuple(relevant))

@@ -1,0 +1,166 @@
+"""A source of named profiles: a file, a directory, standard input or a ConfigMap."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from agent.model.problems import Problem, errors
+from agent.model.value import replace
+from agent.profiles.draft import Draft
+from agent.profiles.search import Search, resembles_profile
+from agent.profiles.text import MAX_BYTES, InputError, read_text, unreadable
+from agent.profiles.tree import Node, parse
+from agent.profiles.wording import printable
+
+STDIN = "<stdin>"
+_EXTENSIONS = (".yaml", ".yml", ".json")
+_LEFTOVERS = ("~", ".bak", ".md", ".old", ".orig", ".rej", ".rpmnew", ".rpmsave", ".swp", ".tmp")
+
+
+@dataclass(frozen=True)
+class Default:
+    """A source's own choice of profile, and where it is made."""
+
+    name: str
+    origin: str
+    line: int
+
+
+@dataclass(frozen=True)
+class Source:
+    origin: str
+    drafts: tuple[Draft, ...] = ()
+    defaults: tuple[Default, ...] = ()
+    problems: tuple[Problem, ...] = ()
+    """Those of the source as a whole. After an error here, no profile is taken from it."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(draft.name for draft in self.drafts))
+
+
+def file_source(path: str | Path, documents: Iterable[Node]) -> Source:
+    return gather(origin_of(path), [_search(path, documents)])
+
+
+def read_source(
+    path: str | Path, interpret: Callable[[str | Path, Iterator[Node]], Source] = file_source
+) -> Source:
+    """Never raises: what went wrong is in the source's problems. `interpret` gets a file's documents."""
+    origin = origin_of(path)
+    try:
+        if str(path) != "-" and _is_directory(Path(path)):
+            return _directory(Path(path))
+        return interpret(path, parse(read_file(path)))
+    except InputError as cause:
+        return Source(origin, problems=(replace(cause.problem, source=origin),))
+
+
+def configmap_source(origin: str, data: Mapping[str, str]) -> Source:
+    """The `data` of a ConfigMap. Lines count from the start of each key's text."""
+    search = Search(origin)
+    search.holder({key: _text_node(text) for key, text in data.items()})
+    return gather(origin, [search])
+
+
+def read_file(path: str | Path) -> str:
+    return read_text(None if str(path) == "-" else Path(path))
+
+
+def origin_of(path: str | Path) -> str:
+    return STDIN if str(path) == "-" else printable(str(path))
+
+
+def gather(origin: str, searches: Sequence[Search]) -> Source:
+    drafts = tuple(draft for search in searches for draft in search.drafts)
+    problems = [problem for search in searches for problem in search.problems]
+    if not drafts and not errors(problems):
+        problems = [*_nothing_found(origin, searches)]
+    configmaps = {draft.full_name.partition("/")[0] for draft in drafts if draft.full_name}
+    defaults = tuple(
+        Default(printable(node.text.strip()), search.origin, node.line)
+        for search in searches
+        for configmap, node in search.defaults
+        if configmap is None or configmap in configmaps
+    )
+    return Source(origin, drafts, defaults, tuple(problems))
+
+
+def _nothing_found(origin: str, searches: Sequence[Search]) -> Iterator[Problem]:
+    fix = 'give a plugin config, a ConfigMap or chart values; to stop sharing, choose the profile "unshared"'
+    yield Problem("error", "no-profile", "no profile found", fix, origin)
+    for search in searches:
+        yield from (*search.problems, *search.leads)
+
+
+def _search(path: str | Path, documents: Iterable[Node]) -> Search:
+    search = Search(origin_of(path))
+    try:
+        for root in documents:
+            search.document(root, _stem(path), printable(Path(path).name))
+    except InputError as cause:
+        search.problems.append(replace(cause.problem, source=search.origin))
+    return search
+
+
+def _stem(path: str | Path) -> str:
+    """A dot that starts no extension, as in `mig-1g.5gb`, is part of the name."""
+    file = Path("stdin" if str(path) == "-" else path)
+    return printable(file.stem if file.suffix[1:].isalpha() else file.name)
+
+
+def _text_node(text: str) -> Node:
+    return Node(text, 1, rows=range(1, MAX_BYTES + 2))
+
+
+def _is_directory(path: Path) -> bool:
+    try:
+        return path.is_dir()
+    except OSError as cause:
+        raise unreadable(cause) from cause
+
+
+def _directory(path: Path) -> Source:
+    try:
+        if (path / "..data").is_dir():
+            return configmap_source(origin_of(path), _mounted_data(path / "..data"))
+        # A link to nothing is kept, to be reported: leaving it out could make another profile the only one.
+        files = [file for file in sorted(path.iterdir()) if file.is_file() or not file.exists()]
+    except OSError as cause:
+        raise unreadable(cause) from cause
+    wanted = (file for file in files if not file.name.startswith(".") and not file.name.endswith(_LEFTOVERS))
+    return gather(origin_of(path), [search for file in wanted if (search := _member(file))])
+
+
+def _mounted_data(link: Path) -> dict[str, str]:
+    """One version of a mounted ConfigMap. The kubelet re-points `link`, then deletes the version before."""
+    while True:
+        version = link.resolve()
+        try:
+            data = {file.name: read_text(file) for file in sorted(version.iterdir()) if file.is_file()}
+        except (OSError, InputError):
+            if link.resolve() == version:
+                raise
+        else:
+            if link.resolve() == version:
+                return data
+
+
+def _member(file: Path) -> Search | None:
+    """A file of a directory. One that is broken counts as a bad profile, and spoils no other."""
+    search = Search(origin_of(file))
+    try:
+        text = read_text(file)
+        if file.suffix.lower() not in _EXTENSIONS and not _is_profile_by_name_or_text(file, text):
+            return None
+        search = _search(file, parse(text))
+    except InputError as cause:
+        search.problems.append(cause.problem)
+    if not errors(search.problems) and (search.drafts or search.kinds):
+        return search
+    problems = gather(search.origin, [search]).problems
+    return Search(search.origin, [Draft(_stem(file), search.origin, None, printable(file.name), problems)])
+
+
+def _is_profile_by_name_or_text(file: Path, text: str) -> bool:
+    return file.name == "default" or resembles_profile(_text_node(text))

@@ -1,0 +1,47 @@
+"""Puts users' text into messages: short, printable, and with a guess at what was meant."""
+
+import re
+from collections.abc import Collection, Iterable
+from difflib import get_close_matches
+from itertools import islice
+
+_LONGEST = 80
+_MOST_LISTED = 20
+_PLACEHOLDER = re.compile(r"\$[{(A-Za-z]|\{\{|\{%|<\w")
+
+
+def printable(text: str) -> str:
+    """`text` with escapes for whatever a terminal would act on or hide, and for what JSON cannot hold."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def shorten(text: str) -> str:
+    return printable(text if len(text) <= _LONGEST else text[:_LONGEST] + "...")
+
+
+def quote(text: str) -> str:
+    return f'"{shorten(text)}"'
+
+
+def listing(names: Collection[str]) -> str:
+    shown = ", ".join(shorten(name) for name in islice(names, _MOST_LISTED))
+    return shown if len(names) <= _MOST_LISTED else f"{shown} and {len(names) - _MOST_LISTED} more"
+
+
+def closest(word: str, known: Iterable[str]) -> str | None:
+    folded = {name[:_LONGEST].lower(): name for name in known}
+    matches = get_close_matches(word[:_LONGEST].lower(), folded, n=1, cutoff=0.7)
+    return folded[matches[0]] if matches else None
+
+
+def suggestion(word: str, known: Iterable[str]) -> str | None:
+    match = closest(word, known)
+    return f"did you mean {quote(match)}?" if match else None
+
+
+def placeholder_advice(text: str) -> str | None:
+    if _PLACEHOLDER.search(text):
+        return "this looks like a placeholder: fill it in, or render the template first"
+    return None
