@@ -18,6 +18,7 @@ lint: .venv/ready
 # Needs root on Debian. A component that is missing fails its tests; none is skipped.
 test-real: .venv/ready
 	scripts/fetch-mps.sh .cache/mps
+	scripts/fetch-kubernetes.sh .cache/kubernetes
 	unshare --mount --propagation private $(BIN)/pytest -m real
 
 schemas: .venv/ready
