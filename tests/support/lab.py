@@ -55,6 +55,13 @@ class RefusedError(Exception):
         self.status = status
 
 
+def until(condition, what="the condition", timeout=30, interval=0.02):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(interval)
+
+
 def write_kubeconfig(path, server, user, authority=None):
     cluster = {"server": server, **({"certificate-authority": str(authority)} if authority else {})}
     config = {
@@ -76,7 +83,7 @@ def free_ports(count):
 
 
 class ControlPlane:
-    """etcd and kube-apiserver with RBAC and an audit log. No controller runs, so objects stay as they are put.
+    """etcd and kube-apiserver with RBAC and an audit log. No controller runs to change objects.
 
     `admin` is an `Identity` that may do anything. Logs are in `directory` until the block ends.
     """
@@ -178,7 +185,9 @@ class ControlPlane:
     def open_watches(self, identity):
         """The resources that a service account is watching now, sorted."""
         latest = {entry["auditID"]: entry for entry in self._audit(identity, self._audit_start)}
-        return sorted(_call(entry).resource for entry in latest.values() if entry["stage"] == "ResponseStarted")
+        return sorted(
+            _call(entry).resource for entry in latest.values() if entry["stage"] == "ResponseStarted"
+        )
 
     def stop_api(self):
         self._end(self._daemons.pop("kube-apiserver"))
@@ -280,20 +289,16 @@ class ControlPlane:
         process.kill()
         process.wait()
 
-    def _await(self, what, condition, timeout=120):
-        deadline, last = time.monotonic() + timeout, None
-        while time.monotonic() < deadline:
+    def _await(self, what, condition):
+        def ready():
             for program, process in self._daemons.items():
                 if process.poll() is not None:
                     log = (self.directory / f"{program}.log").read_text()
                     raise AssertionError(f"{program} exited with {process.returncode}:\n{log[-3000:]}")
-            try:
-                if condition():
-                    return
-            except (OSError, RefusedError, http.client.HTTPException) as failure:
-                last = failure
-            time.sleep(0.1)
-        raise AssertionError(f"gave up waiting for {what}") from last
+            with suppress(OSError, RefusedError, http.client.HTTPException):
+                return condition()
+
+        until(ready, what, timeout=120, interval=0.1)
 
 
 def _call(entry):
@@ -301,7 +306,7 @@ def _call(entry):
 
 
 class LabProcess(subprocess.Popen):
-    """A process in the cluster's namespaces. `pid` is that of nsenter, but signals reach the command itself."""
+    """A process in the cluster's namespaces. `pid` is nsenter's, but signals reach the command itself."""
 
     def send_signal(self, sig):
         while self.poll() is None:
@@ -315,9 +320,9 @@ class LabProcess(subprocess.Popen):
 class Cluster(ControlPlane):
     """A control plane, controllers, scheduler, containerd and kubelet in private namespaces. Needs root.
 
-    Inside, /run, /var/lib, /var/log and /dev/shm are private, the only network is loopback, and kubectl and helm
-    act as the admin. Pods need `hostNetwork`, and an image from `import_image` or `IMAGE`. A pod of a critical
-    priority class needs a ResourceQuota, as on GKE.
+    Inside, /run, /var/lib, /var/log and /dev/shm are private, the only network is loopback, and kubectl and
+    helm act as the admin. Pods need `hostNetwork`, and an image from `import_image` or `IMAGE`. A pod of a
+    critical priority class needs a ResourceQuota, as on GKE.
     """
 
     NODE = "lab"
@@ -333,7 +338,7 @@ class Cluster(ControlPlane):
     )
 
     def start(self, *argv, env=None, cwd=ROOT, **options):
-        """Start a `LabProcess` inside, with `env` added and the options of Popen. It ends with the cluster."""
+        """Start a `LabProcess` inside, with `env` added and the options of Popen. It ends with the lab."""
         namespaces = ("--mount", "--net", "--pid", "--uts", "--ipc", "--cgroup")
         environment = {
             **os.environ,
@@ -405,10 +410,14 @@ class Cluster(ControlPlane):
         self._start_kubelet()
         self._await("a schedulable node", lambda: not self.node(self.NODE)["spec"].get("taints"))
         for needed in ("serviceaccounts/default", "configmaps/kube-root-ca.crt"):
-            self._await(needed, lambda needed=needed: self.request("GET", f"/api/v1/namespaces/default/{needed}"))
+            self._await(
+                needed, lambda needed=needed: self.request("GET", f"/api/v1/namespaces/default/{needed}")
+            )
 
     def _fence(self):
-        namespaces = "--mount --propagation=private --net --pid --uts --ipc --cgroup --mount-proc --kill-child"
+        namespaces = (
+            "--mount --propagation=private --net --pid --uts --ipc --cgroup --mount-proc --kill-child"
+        )
         fence = subprocess.Popen(
             ["unshare", *namespaces.split(), LAB / "fence.sh", self.address],
             cwd=self.directory,

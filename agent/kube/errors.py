@@ -1,0 +1,56 @@
+"""Why a call to the API server failed, and how long to wait before the next."""
+
+import random
+
+from agent.model.problems import AgentError
+from agent.model.value import Value
+
+
+class Cause(Value, frozen=True):
+    reason: str = ""
+    message: str = ""
+
+
+class Details(Value, frozen=True):
+    causes: tuple[Cause, ...] = ()
+    retry_after_seconds: int = 0
+
+
+class Status(Value, frozen=True):
+    """The API server's account of a refusal. One made by a proxy has no `reason`."""
+
+    code: int = 0
+    reason: str = ""
+    message: str = ""
+    details: Details = Details()
+
+
+class KubeError(AgentError):
+    """The API server is not configured, is away, or said no."""
+
+    def __init__(self, code: str, message: str, fix: str | None = None, status: Status | None = None) -> None:
+        super().__init__(code, message, fix)
+        self.status = status or Status()
+
+    @property
+    def temporary(self) -> bool:
+        """Whether the same call may succeed later with nobody's help."""
+        return self.problem.code in ("kube-unreachable", "kube-unavailable")
+
+
+class Backoff:
+    """Doubling delays, jittered so that a fleet does not return to a restarted server all at once."""
+
+    FIRST = 0.5
+    LONGEST = 15.0
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._ceiling = self.FIRST
+
+    def delay(self, failure: KubeError | None = None) -> float:
+        ceiling, self._ceiling = self._ceiling, min(self._ceiling * 2, self.LONGEST)
+        asked = failure.status.details.retry_after_seconds if failure else 0
+        return asked + random.uniform(ceiling / 2, ceiling)

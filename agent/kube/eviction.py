@@ -1,0 +1,30 @@
+"""Ask a pod to leave through the Eviction API, so that disruption budgets hold."""
+
+from typing import Literal
+
+from agent.kube.api import Api
+from agent.kube.errors import KubeError
+from agent.kube.target import Target
+from agent.model.value import Value
+
+
+class Eviction(Value, frozen=True):
+    outcome: Literal["evicted", "gone", "refused"]
+    """An evicted pod still has its grace period to end in."""
+    reason: str | None = None
+    """Which disruption budget refused, and why."""
+
+
+def evict(api: Api, namespace: str, pod: str) -> Eviction:
+    body = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod, "namespace": namespace}}
+    try:
+        api.write("create", Target("pods", pod, namespace, "eviction"), body)
+    except KubeError as failure:
+        if failure.status.reason == "NotFound":
+            return Eviction("gone")
+        # A budget answers 429, as an overloaded server does. Only the cause tells them apart.
+        for cause in failure.status.details.causes:
+            if cause.reason == "DisruptionBudget":
+                return Eviction("refused", cause.message)
+        raise
+    return Eviction("evicted")

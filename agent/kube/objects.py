@@ -1,0 +1,65 @@
+"""The few fields of Nodes and ConfigMaps that the agent needs, and one-shot reads of them."""
+
+from msgspec import field
+
+from agent.kube.api import Api
+from agent.kube.errors import KubeError
+from agent.kube.target import Target
+from agent.model.value import Value
+
+
+class Metadata(Value, frozen=True):
+    resource_version: str
+    name: str = ""
+    uid: str = ""
+    labels: dict[str, str] = field(default_factory=dict)
+    annotations: dict[str, str] = field(default_factory=dict)
+
+
+class Object(Value, frozen=True):
+    metadata: Metadata
+    data: dict[str, str] = field(default_factory=dict)
+
+
+class PageMetadata(Value, frozen=True):
+    resource_version: str
+    next_page: str = field(default="", name="continue")
+
+
+class Page(Value, frozen=True):
+    metadata: PageMetadata
+    items: tuple[Object, ...] | None = None
+
+
+def read_labels(api: Api, node: str) -> dict[str, str]:
+    return read_node(api, node).labels
+
+
+def read_node(api: Api, node: str) -> Metadata:
+    found = _find(api, Target("nodes", node))
+    if found is None:
+        raise no_such_node(node)
+    return found.metadata
+
+
+def read_configmap(api: Api, namespace: str, name: str) -> dict[str, str] | None:
+    """The ConfigMap's data, or None if it does not exist."""
+    found = _find(api, Target("configmaps", name, namespace))
+    return found.data if found else None
+
+
+def no_such_node(node: str) -> KubeError:
+    return KubeError(
+        "kube-no-node",
+        f'the cluster has no Node "{node}"',
+        "set --node-name to this node's name in `kubectl get nodes`",
+    )
+
+
+def _find(api: Api, target: Target) -> Object | None:
+    try:
+        return api.read("get", target, Object)
+    except KubeError as failure:
+        if failure.status.reason == "NotFound":  # A bare 404 may be a proxy's, and proves nothing.
+            return None
+        raise

@@ -1,0 +1,162 @@
+"""Keep the node's state on its Node, with an Event for each transition, without ever blocking the caller."""
+
+import logging
+import threading
+import uuid
+from collections import deque
+from collections.abc import Mapping
+from datetime import UTC, datetime
+
+from agent.kube.api import Api
+from agent.kube.errors import Backoff, KubeError
+from agent.kube.objects import Metadata, read_node
+from agent.kube.status import (
+    STATUS_ANNOTATION,
+    NodeStatus,
+    from_annotation,
+    labels_for,
+    writable,
+    to_annotation,
+)
+from agent.kube.target import Target
+from agent.model.report import State
+
+log = logging.getLogger(__name__)
+
+# The Events of a cluster-scoped object must be in this namespace.
+_EVENTS = Target("events", namespace="default")
+
+# How many transitions are kept while the API is away. The oldest go first.
+_BACKLOG = 32
+
+_WARNINGS = (State.FAILED, State.BLOCKED, State.DEGRADED)
+
+
+class NodeReporter:
+    """Its thread starts with the first report."""
+
+    def __init__(self, api: Api, node: str) -> None:
+        self._api, self._node = api, node
+        self._changed = threading.Condition()
+        self._wanted: NodeStatus | None = None
+        self._stale = False
+        self._transitions: deque[tuple[NodeStatus, datetime]] = deque(maxlen=_BACKLOG)
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="node-reporter", daemon=True)
+        # The thread's own: the last status that has had its Event, and the Events not yet sent.
+        self._announced: NodeStatus | None = None
+        self._events: deque[dict[str, object]] = deque(maxlen=_BACKLOG)
+
+    def report(self, status: NodeStatus) -> None:
+        status = writable(status)
+        with self._changed:
+            if status == self._wanted:
+                return
+            if self._wanted is None:
+                self._thread.start()
+            if _is_transition(self._wanted, status):
+                self._transitions.append((status, datetime.now(UTC)))
+            self._wanted, self._stale = status, True
+            self._changed.notify()
+
+    def refresh(self, labels: Mapping[str, str]) -> None:
+        """Write the status again if the Node's `labels` do not show it. Costs nothing when they do."""
+        with self._changed:
+            if self._wanted and not _shows(labels, self._wanted):
+                self._stale = True
+                self._changed.notify()
+
+    def stop(self) -> None:
+        """Gives the last report up to a second to reach the Node."""
+        with self._changed:
+            self._stopped.set()
+            self._changed.notify()
+        if self._thread.is_alive():
+            self._thread.join(1)
+
+    def _run(self) -> None:
+        backoff, logged = Backoff(), None
+        while self._await_work():
+            try:
+                self._update_node()
+                self._send_events()
+            except KubeError as failure:
+                if failure.problem != logged:
+                    _warn("cannot show the state on the Node, will keep trying", failure)
+                logged = failure.problem
+                with self._changed:
+                    self._stale = True
+                if self._stopped.wait(backoff.delay(failure)):
+                    return
+            else:
+                backoff.reset()
+                logged = None
+
+    def _await_work(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._stale or self._stopped.is_set())
+            return self._stale
+
+    def _update_node(self) -> None:
+        node = read_node(self._api, self._node)
+        written = from_annotation(node.annotations.get(STATUS_ANNOTATION, ""))
+        with self._changed:
+            status, self._stale = self._wanted, False
+            transitions = list(self._transitions)
+            self._transitions.clear()
+        assert status is not None
+        self._announced = self._announced or written
+        for reached, when in transitions:
+            if _is_transition(self._announced, reached):
+                self._events.append(_event(node, reached, when))
+            self._announced = reached
+        if written != status or not _shows(node.labels, status):
+            metadata = {
+                "labels": labels_for(status),
+                "annotations": {STATUS_ANNOTATION: to_annotation(status)},
+            }
+            self._api.write("patch", Target("nodes", self._node), {"metadata": metadata})
+
+    def _send_events(self) -> None:
+        while self._events:
+            try:
+                self._api.write("create", _EVENTS, self._events[0])
+            except KubeError as failure:
+                if failure.temporary:
+                    raise
+                if failure.status.reason != "AlreadyExists":  # Which means that only the reply was lost.
+                    _warn("dropped an Event", failure)
+            self._events.popleft()
+
+
+def _shows(labels: Mapping[str, str], status: NodeStatus) -> bool:
+    return all(labels.get(key) == value for key, value in labels_for(status).items())
+
+
+def _is_transition(before: NodeStatus | None, after: NodeStatus) -> bool:
+    """A reason that is only reworded, as when other pods block the same change, is none."""
+    fields = ("state", "requested", "effective", "requested_digest", "effective_digest")
+    return before is None or any(getattr(before, name) != getattr(after, name) for name in fields)
+
+
+def _event(node: Metadata, status: NodeStatus, when: datetime) -> dict[str, object]:
+    summary = f'profile "{status.effective}" is in force' if status.effective else "no profile is in force"
+    if status.requested and status.requested != status.effective:
+        summary += f', "{status.requested}" is requested'
+    timestamp = when.strftime("%Y-%m-%dT%H:%M:%SZ")
+    return {
+        "metadata": {"name": f"gpu-sharing.{when:%Y%m%d%H%M%S%f}.{uuid.uuid4().hex[:8]}"},
+        "involvedObject": {"apiVersion": "v1", "kind": "Node", "name": node.name, "uid": node.uid},
+        "type": "Warning" if status.state in _WARNINGS else "Normal",
+        "reason": "GPUSharing" + status.state.title().replace("-", "").replace("Gpu", "GPU"),
+        "message": f"{summary}: {status.reason}" if status.reason else summary,
+        "source": {"component": "gpu-sharing-agent", "host": node.name},
+        "firstTimestamp": timestamp,
+        "lastTimestamp": timestamp,
+        "count": 1,
+    }
+
+
+def _warn(what: str, failure: KubeError) -> None:
+    fix = f" ({failure.problem.fix})" if failure.problem.fix else ""
+    log.warning("%s: %s%s", what, failure, fix)

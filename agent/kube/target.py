@@ -1,0 +1,46 @@
+"""What a call is about: its URL, and the words that RBAC uses for it."""
+
+import re
+from dataclasses import dataclass
+
+from agent.kube.errors import KubeError
+
+_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
+
+
+@dataclass(frozen=True)
+class Target:
+    """A resource of the core group, or one object of it."""
+
+    resource: str
+    name: str | None = None
+    namespace: str | None = None
+    subresource: str | None = None
+
+    @property
+    def rbac_resource(self) -> str:
+        return f"{self.resource}/{self.subresource}" if self.subresource else self.resource
+
+    def __str__(self) -> str:
+        name = f' "{self.name}"' if self.name else ""
+        namespace = f' in namespace "{self.namespace}"' if self.namespace else ""
+        return f"{self.rbac_resource}{name}{namespace}"
+
+    def locate(self, verb: str) -> tuple[str, dict[str, str]]:
+        """The path and query for `verb`. A list or watch of one object selects it from its collection."""
+        for name in (self.namespace, self.name):
+            if name is not None and not _NAME.fullmatch(name):
+                raise KubeError(
+                    "kube-bad-name",
+                    f"{name!r} is not a Kubernetes name",
+                    "use the name that `kubectl get` shows: lower-case letters, digits, '-' and '.'",
+                )
+        scope = f"/namespaces/{self.namespace}" if self.namespace else ""
+        collection = f"/api/v1{scope}/{self.resource}"
+        if self.name and verb in ("list", "watch"):
+            return collection, {"fieldSelector": f"metadata.name={self.name}"}
+        return "/".join(part for part in (collection, self.name, self.subresource) if part), {}
+
+    def rule(self, verb: str) -> str:
+        role = f'a Role in namespace "{self.namespace}"' if self.namespace else "a ClusterRole"
+        return f'{role} with the rule {{apiGroups: [""], resources: [{self.rbac_resource}], verbs: [{verb}]}}'

@@ -1,0 +1,155 @@
+"""Follow one Node or one ConfigMap, through every way in which the API server can be away."""
+
+import logging
+import random
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from agent.kube.api import Api, Stream, decode
+from agent.kube.errors import Backoff, KubeError
+from agent.kube.objects import Object, Page, no_such_node
+from agent.kube.status import PROFILE_LABEL, STATE_LABEL
+from agent.kube.target import Target
+from agent.model.problems import Problem
+from agent.model.value import Value, replace
+
+log = logging.getLogger(__name__)
+
+# The range of a watch's life. It bounds how long a proxy that stays connected but passes nothing can hide
+# a change.
+WATCH_SECONDS = (90, 150)
+
+# A watch that lasts this long shows that the server is well.
+_STEADY_SECONDS = 1.0
+
+
+class Watched(Value, frozen=True):
+    """What is known of the object."""
+
+    read: bool = False
+    """Whether it has ever been read. Until then `value` means nothing."""
+    value: dict[str, str] | None = None
+    """Its labels or data, as last read."""
+    error: Problem | None = None
+    """Why `value` may be out of date."""
+
+
+class _Watch(ABC):
+    def __init__(self, api: Api, target: Target, on_change: Callable[[], None]) -> None:
+        self.current = Watched()
+        self._api, self._target, self._on_change = api, target, on_change
+        self._seen = Watched()
+        self._away: Problem | None = None
+        self._backoff = Backoff()
+        self._stream: Stream | None = None
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._run, name=f"watch-{target.resource}", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Returns promptly. A call that hangs is left to its time limit, and its result is dropped."""
+        self._stopped.set()
+        if stream := self._stream:
+            stream.interrupt()
+        if self._thread.is_alive():
+            self._thread.join(0.2)
+
+    @abstractmethod
+    def _interpret(self, found: Object | None) -> Watched:
+        """What the object, or its absence, means."""
+
+    def _significant(self, watched: Watched) -> Watched:
+        """The part whose change is worth a call of `on_change`."""
+        return watched
+
+    def _run(self) -> None:
+        while not self._stopped.is_set():
+            try:
+                failure = self._follow(self._list())
+            except KubeError as away:
+                failure, self._away = away, away.problem
+                self._publish()
+            self._stopped.wait(self._backoff.delay(failure))
+
+    def _list(self) -> str:
+        page = self._api.read("list", self._target, Page)
+        self._seen = self._interpret(page.items[0] if page.items else None)
+        self._publish()
+        return page.metadata.resource_version
+
+    def _follow(self, version: str) -> KubeError | None:
+        """Watch until it is time to list again. A break is routine; only failing to open one raises."""
+        while not self._stopped.is_set():
+            try:
+                self._stream = self._api.watch(self._target, version, random.randint(*WATCH_SECONDS))
+            except KubeError as failure:
+                if failure.status.code == 410:
+                    return failure
+                raise
+            if self._stopped.is_set():
+                self._stream.interrupt()
+            self._away = None
+            self._publish()
+            opened = time.monotonic()
+            try:
+                version = self._consume(self._stream, version)
+            except KubeError as failure:
+                log.debug("the watch of %s broke: %s", self._target, failure)
+                if failure.problem.code == "kube-unreachable":
+                    self._api.disconnect()  # Idle connections took the same route.
+                return failure
+            finally:
+                if steady := time.monotonic() - opened >= _STEADY_SECONDS:
+                    self._backoff.reset()
+            if not steady:
+                break
+        return None
+
+    def _consume(self, stream: Stream, version: str) -> str:
+        for change in stream:
+            found = decode(change.object, Object)
+            version = found.metadata.resource_version
+            if change.type != "BOOKMARK":
+                self._seen = self._interpret(None if change.type == "DELETED" else found)
+                self._publish()
+        return version
+
+    def _publish(self) -> None:
+        if self._stopped.is_set():
+            return
+        before, self.current = self.current, replace(self._seen, error=self._away or self._seen.error)
+        if self._significant(before) != self._significant(self.current):
+            self._on_change()
+
+
+class NodeWatch(_Watch):
+    """A Node's labels. The agent's own are among them, but their changes do not call `on_change`."""
+
+    def __init__(self, api: Api, node: str, on_change: Callable[[], None]) -> None:
+        super().__init__(api, Target("nodes", node), on_change)
+        self._node = node
+
+    def _interpret(self, found: Object | None) -> Watched:
+        if found is None:
+            return replace(self._seen, error=no_such_node(self._node).problem)
+        return Watched(read=True, value=found.metadata.labels)
+
+    def _significant(self, watched: Watched) -> Watched:
+        labels = watched.value or {}
+        return replace(
+            watched, value={key: labels[key] for key in labels.keys() - {STATE_LABEL, PROFILE_LABEL}}
+        )
+
+
+class ConfigMapWatch(_Watch):
+    """A ConfigMap's data, or None while it does not exist."""
+
+    def __init__(self, api: Api, namespace: str, name: str, on_change: Callable[[], None]) -> None:
+        super().__init__(api, Target("configmaps", name, namespace), on_change)
+
+    def _interpret(self, found: Object | None) -> Watched:
+        return Watched(read=True, value=found.data if found else None)

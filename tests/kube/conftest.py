@@ -1,0 +1,68 @@
+import threading
+import uuid
+from contextlib import ExitStack
+
+import pytest
+
+from agent.kube import Api
+from agent.kube.errors import Backoff
+from tests.kube.stand_in import END, StandIn
+from tests.support.lab import ControlPlane, write_kubeconfig
+
+
+@pytest.fixture(autouse=True)
+def _no_cluster_but_ours(monkeypatch, tmp_path):
+    for name in ("KUBECONFIG", "KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+
+
+@pytest.fixture(autouse=True)
+def _short_backoff(monkeypatch):
+    monkeypatch.setattr(Backoff, "FIRST", 0.02)
+    monkeypatch.setattr(Backoff, "LONGEST", 0.5)
+
+
+@pytest.fixture(scope="session")
+def plane():
+    with ControlPlane() as plane:
+        yield plane
+
+
+@pytest.fixture
+def name():
+    """For this test's own Node, ConfigMap and account."""
+    return f"t-{uuid.uuid4().hex[:8]}"
+
+
+@pytest.fixture
+def account(plane, name):
+    return plane.service_account(name)
+
+
+@pytest.fixture
+def server():
+    with StandIn() as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.closing.set()
+        for _ in server.seen("watch"):
+            server.stream.put(END)
+        server.shutdown()
+
+
+@pytest.fixture
+def kubeconfig(server, tmp_path):
+    (tmp_path / "token").write_text(f"{server.token}\n")
+    return write_kubeconfig(tmp_path / "kubeconfig", server.url, {"tokenFile": "token"})
+
+
+@pytest.fixture
+def api(kubeconfig):
+    return Api(kubeconfig)
+
+
+@pytest.fixture
+def cleanup():
+    with ExitStack() as stack:
+        yield stack.callback
