@@ -1,4 +1,4 @@
-"""Starts simulated CUDA programs, which reach the GPU through MPS when a daemon answers and directly if not."""
+"""Starts simulated CUDA programs: through MPS when a daemon answers, and straight on the GPU if not."""
 
 import os
 import socket
@@ -17,6 +17,10 @@ PATIENCE = 20.0
 PROGRAM = (
     "import sys; sys.path.append(sys.argv[1]); from agent.sim.client import main; sys.exit(main(sys.argv[2]))"
 )
+
+
+def clients_directory(folder: Path) -> Path:
+    return folder / "sim" / "clients"
 
 
 @dataclass
@@ -53,8 +57,7 @@ class Launch:
     def _spawn(self, node: Node, folder: Path, daemon: int | None) -> Client:
         # The kernel names a process after the link that it was started through.
         python, library = roots.runtime()
-        program = folder / "sim" / "clients" / self.name
-        program.parent.mkdir(exist_ok=True)
+        program = clients_directory(folder) / self.name
         program.unlink(missing_ok=True)
         program.symlink_to(python)
         pid = spawn([str(program), "-ISBc", PROGRAM, library, str(folder)], self.env)

@@ -1,4 +1,4 @@
-"""Takes the place of the `pynvml` module, with its constants, structs and errors. Every call reads the node."""
+"""Stands for the `pynvml` module, with its constants, structs and errors. Each call reads the node anew."""
 # ruff: noqa: N802
 
 import functools
@@ -13,9 +13,10 @@ import pynvml
 
 from agent.sim.hardware import Card, Hardware, MigInstance
 from agent.sim.process import Process, start_time
-from agent.sim.state import ComputeMode, Gpu, Node, NodeFile
+from agent.sim.state import ComputeMode, Node, NodeFile
 
 MIB = 1 << 20
+GONE = Process(pid=0, started=0)
 RESERVED_MIB, CONTEXT_MIB, SERVER_MIB = 384, 256, 28
 COMPUTE_MODES: dict[ComputeMode, int] = {
     "DEFAULT": pynvml.NVML_COMPUTEMODE_DEFAULT,
@@ -71,7 +72,7 @@ class Nvml:
             with self._file.edit() as node:
                 for gpu in node.gpus:
                     if gpu.mode_set_by == mine:
-                        gpu.mode_set_by = Process(pid=0, started=0)
+                        gpu.mode_set_by = GONE
 
     @_call
     def nvmlSystemGetDriverVersion(self) -> str:
@@ -285,8 +286,7 @@ class Nvml:
         _require(gpu.on_bus, pynvml.NVML_ERROR_GPU_IS_LOST)
 
     def _listed(self) -> list[Card]:
-        gpus: list[Gpu] = self._node.gpus
-        return [card for card in self._hardware.cards if gpus[card.index].condition != "vanished"]
+        return [card for card in self._hardware.cards if self._node.gpus[card.index].condition != "vanished"]
 
     def _nvlink_peer(self, card: Card, link: int) -> str | None:
         _require(card.model.nvlinks > 0)

@@ -11,11 +11,11 @@ from typing import Any, get_args
 
 from agent.model.problems import UsageError
 from agent.sim import hardware, roots
-from agent.sim.clients import Launch
+from agent.sim.clients import Launch, clients_directory
 from agent.sim.mps.commands import COMMANDS
 from agent.sim.state import Client, ComputeMode, Daemon, Failure, Fault, Gpu, Limits, Node, NodeFile, Server
 
-PARTS = ("sim", "driver", "system", "run", "state")
+PARTS = ("sim", "driver", "system", "run", "state", "kubelet", "plugin")
 DRIVER_NOT_LOADED, UNKNOWN_ERROR = 9, 999
 
 Which = int | Path | str | None
@@ -43,11 +43,14 @@ class Simulator:
 
         return Nvml(self.hardware, self._file)
 
+    def gpus(self) -> list[Gpu]:
+        return self._file.settled().gpus
+
     def compute_modes(self) -> list[ComputeMode]:
-        return [gpu.compute_mode for gpu in self._file.settled().gpus]
+        return [gpu.compute_mode for gpu in self.gpus()]
 
     def persistence_modes(self) -> list[bool]:
-        return [gpu.persistence for gpu in self._file.read().gpus]
+        return [gpu.persistence for gpu in self.gpus()]
 
     def daemons(self) -> list[Daemon]:
         """The live daemons, hung and unreachable ones too, with their exact limits."""
@@ -59,8 +62,14 @@ class Simulator:
     def clients(self) -> list[Client]:
         return [client for client in self._file.settled().clients if client.status != "refused"]
 
+    def client(self, pid: int) -> Client:
+        for client in self._file.settled().clients:
+            if client.pid == pid:
+                return client
+        raise UsageError("no-such-sim-client", f"process {pid} is not a simulated client")
+
     def client_limits(self, pid: int) -> Limits:
-        return self._client(pid).limits
+        return self.client(pid).limits
 
     def pipe_dir_of(self, gpu: int) -> Path | None:
         """Where the newest daemon that serves a GPU listens."""
@@ -77,7 +86,7 @@ class Simulator:
         env: Mapping[str, str] | None = None,
         mig: int | None = None,
     ) -> int:
-        """Returns once the client runs or is queued behind another uid. A refusal by CUDA is a `NodeError`."""
+        """Returns once the client runs or is queued behind another uid. CUDA's refusal is a `NodeError`."""
         uuid = self._uuid(gpu)
         if mig is not None and mig not in range(len(self.hardware.cards[gpu].model.mig or ())):
             raise UsageError("no-such-sim-gpu", f"simulated GPU {gpu} has no MIG instance {mig}")
@@ -89,7 +98,7 @@ class Simulator:
         )
 
     def end_client(self, pid: int) -> None:
-        self._client(pid).kill()
+        self.client(pid).kill()
 
     def end_clients(self) -> list[int]:
         clients = self._file.settled().clients
@@ -105,7 +114,7 @@ class Simulator:
         return [daemon.pid for daemon in daemons]
 
     def hang_daemon(self, which: Which = None, wedge: bool = False) -> list[int]:
-        """Stops the process, so that only SIGKILL ends it. A wedged daemon is as mute, but dies of SIGTERM."""
+        """Stops the process, so only SIGKILL ends it. A wedged daemon is as mute, but dies of SIGTERM."""
         with self._file.edit() as node:
             daemons = self._pick(node, which)
             for daemon in daemons:
@@ -130,7 +139,7 @@ class Simulator:
         memory_mib: int | None = None,
         ordinal: int = 0,
     ) -> list[int]:
-        """Edits defaults as an outsider would. A memory of 0 clears; with no value, the threads are halved."""
+        """Edits defaults as an outsider would. A memory of 0 clears; given no value, threads are halved."""
         with self._file.edit() as node:
             daemons = self._pick(node, which)
             for daemon in daemons:
@@ -199,7 +208,7 @@ class Simulator:
         error: int = UNKNOWN_ERROR,
         gpu: int | None = None,
     ) -> None:
-        """Spoils the next calls (all, for None) of an NVML function, a control command, `start_daemon` or `server`."""
+        """Spoils the next calls of an NVML function, a control command, `start_daemon` or `server`."""
         from agent.sim.nvml import Nvml
 
         known = (
@@ -249,14 +258,16 @@ class Simulator:
             self.folder.rmdir()
 
     def _open(self) -> None:
+        # We run the programs in the folder, and its usual place under /tmp is easy to guess.
+        for place in (self.folder, self.folder.parent):
+            if place.exists() and place.stat().st_uid not in (0, os.geteuid()):
+                raise self._bad_folder(f"is not safe to use, since {place} belongs to another user")
         self.folder.mkdir(parents=True, exist_ok=True)
-        if self.folder.stat().st_uid not in (0, os.geteuid()):
-            raise self._bad_folder("belongs to another user")
         # A reboot empties `run`, and `destroy` removes every part, so none may be somebody's own.
-        taken = [part for part in PARTS[1:] if any((self.folder / part).glob("*"))]
-        if taken and not (self.folder / "sim").is_dir():
+        taken = [part for part in PARTS if any((self.folder / part).glob("*"))]
+        if taken and not clients_directory(self.folder).exists():
             raise self._bad_folder(f'is not a simulated node, and already has "{taken[0]}"')
-        (self.folder / "sim").mkdir(exist_ok=True)
+        clients_directory(self.folder).mkdir(parents=True, exist_ok=True)
         with self._file.locked():
             node = self._file.read() if self._file.path.exists() else self._create()
             if node.spec != self.hardware.spec:
@@ -295,12 +306,6 @@ class Simulator:
     def _set(self, gpu: int, **changes: object) -> None:
         with self._file.edit() as node:
             vars(node.gpu(self._uuid(gpu))).update(changes)
-
-    def _client(self, pid: int) -> Client:
-        for client in self._file.settled().clients:
-            if client.pid == pid:
-                return client
-        raise UsageError("no-such-sim-client", f"process {pid} is not a simulated client")
 
     @staticmethod
     def _pick(node: Node, which: Which) -> list[Daemon]:

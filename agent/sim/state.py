@@ -79,6 +79,7 @@ class Client(Process):
     status: Literal["compute", "graphics", "connecting", "queued", "mps", "refused", "terminated"]
     mig: int | None = None
     daemon: int | None = None
+    awaited_server: int | None = None
     server: int | None = None
     refusal: str = ""
     limits: Limits = field(default_factory=Limits)

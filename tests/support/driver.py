@@ -1,4 +1,4 @@
-"""A driver root without a GPU: stand-in libraries for the real pynvml, and NVIDIA's real MPS control program."""
+"""A driver root with no GPU: stand-in libraries for the real pynvml, and NVIDIA's real control program."""
 
 import hashlib
 import os

@@ -35,7 +35,7 @@ class Listener:
             ready, _, _ = select.select(watched, [], [], BUSY_TICK if self._busy else IDLE_TICK)
             while self._record(self._file.read()).wedged:
                 time.sleep(0.2)
-            # A front end that has left is seen off before the next is heard, or a lone caller would be dropped.
+            # A front end that has left is seen off first, or a lone caller would be dropped.
             if self._front_end and self._front_end in ready:
                 self._hear(self._front_end)
             elif ready:

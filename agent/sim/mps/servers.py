@@ -30,10 +30,12 @@ class Servers:
             if server.retiring:
                 self.retire(server)
         for client in self._queue():
-            if admit:
-                self._place(client)
-            else:
+            if not admit:
                 _refuse(client, "the MPS daemon is quitting (CUDA error 805)")
+            elif client.awaited_server not in (None, *(server.pid for server in self.running)):
+                _refuse(client, CANNOT_START)
+            else:
+                self._place(client)
 
     def start(self, uid: int) -> Server | None:
         """A new server copies the defaults in force, and never sees later ones."""
@@ -75,9 +77,6 @@ class Servers:
             while (child := os.waitpid(-1, os.WNOHANG))[0]:
                 self._log(f"Server {child[0]} exited with status {os.waitstatus_to_exitcode(child[1])}")
                 self.node.settle()
-                for client in self._queue():
-                    if client.refusal:  # It was waiting for this server.
-                        _refuse(client, CANNOT_START)
 
     def _place(self, client: Client) -> None:
         uid = 0 if self.daemon.multi_user else client.uid
@@ -89,17 +88,15 @@ class Servers:
             _refuse(client, CANNOT_START)
         elif server.uid != uid:
             if client.status != "queued":
-                self._log(
-                    f"NEW CLIENT {client.pid} from user {uid}: Server is not ready, push client to pending list"
-                )
+                self._log(f"NEW CLIENT {client.pid} from user {uid}: push client to pending list")
             client.status = "queued"
         elif server.status == "INITIALIZING":
-            client.status, client.refusal = "connecting", CANNOT_START
+            client.status, client.awaited_server = "connecting", server.pid
         elif refusal := self._refusal(client, server):
             _refuse(client, refusal)
         else:
             self._log(f"NEW CLIENT {client.pid} from user {client.uid}: Server already exists")
-            client.status, client.server, client.refusal = "mps", server.pid, ""
+            client.status, client.server = "mps", server.pid
             client.limits = cuda.client_limits(client, server, self.daemon)
 
     def _refusal(self, client: Client, server: Server) -> str | None:

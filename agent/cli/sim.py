@@ -1,0 +1,208 @@
+"""`agent sim`: looks into a simulated node, and disturbs it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, get_args
+
+import click
+
+from agent.cli import wiring
+from agent.cli.options import node_options
+from agent.model.settings import Settings
+from agent.sim import Simulator
+from agent.sim.state import ComputeMode, Failure
+
+gpu_option = click.option("--gpu", type=int, default=0, metavar="INDEX", help="The GPU, by its index. [0]")
+daemon_option = click.option("--pid", type=int, metavar="PID", help="Only this daemon. [every daemon]")
+
+
+@click.group()
+def sim() -> None:
+    """Disturb a simulated node, to see what plan and apply make of it."""
+
+
+def verb(action: Callable[..., str]) -> click.Command:
+    """Makes a subcommand of a function that takes the node and says what it did."""
+
+    @functools.wraps(action)
+    def command(settings: Settings, **options: Any) -> None:
+        node = wiring.simulator(settings)
+        click.echo(f"simulated {settings.sim}: {action(node, **options)}")
+
+    return sim.command()(node_options(command))
+
+
+def _pids(pids: list[int]) -> str:
+    return ", ".join(map(str, pids))
+
+
+@verb
+def show(node: Simulator) -> str:
+    """Print what is true on the node, including what MPS does not report."""
+    index = node.uuids.index
+    lines = [f"driver {node.hardware.driver_version}, in {node.folder}"]
+    for card, gpu in zip(node.hardware.cards, node.gpus(), strict=True):
+        persistence = "on" if gpu.persistence else "off"
+        lines.append(
+            f"GPU {card.index}: {card.model.name}, {gpu.condition}, {gpu.compute_mode}, persistence {persistence}"
+        )
+    for daemon in node.daemons():
+        memory = "".join(f", {mib} MiB on ordinal {at}" for at, mib in sorted(daemon.memory_mib.items()))
+        lines.append(
+            f"daemon {daemon.pid} in {daemon.pipe_dir}: {daemon.thread_percent:g}% of threads{memory}"
+        )
+    lines += [f"server {s.pid} of daemon {s.daemon}: {s.status}, uid {s.uid}" for s in node.servers()]
+    lines += [f"client {c.pid} on GPU {index(c.gpu)}: {c.name}, {c.status}" for c in node.clients()]
+    return "\n".join(lines)
+
+
+@verb
+@gpu_option
+@click.option("--name", default="python", metavar="NAME", help="The process's name. [python]")
+@click.option("--uid", type=click.IntRange(0), metavar="UID", help="The user that MPS takes it for. [you]")
+@click.option("--outsider", is_flag=True, help="Use the GPU directly, even if an MPS daemon serves it.")
+@click.option("--graphics", is_flag=True, help="Only draw, as a desktop does.")
+def add_client(node: Simulator, gpu: int, name: str, uid: int | None, outsider: bool, graphics: bool) -> str:
+    """Start a process on a GPU, through the daemon that serves it, if any."""
+    pid = node.add_client(gpu, name, None if outsider else node.pipe_dir_of(gpu), uid, graphics)
+    client = node.client(pid)
+    memory = f"{client.limits.memory_mib} MiB" if client.limits.memory_mib else "no memory limit"
+    how = {
+        "mps": f"through MPS with {memory} and {client.limits.thread_percent:g}% of threads",
+        "queued": "queued behind another user's MPS clients",
+        "graphics": "for graphics only",
+    }.get(client.status, "outside MPS")
+    return f"started {name} (pid {pid}) on GPU {gpu}, {how}"
+
+
+@verb
+def end_clients(node: Simulator) -> str:
+    """End every process that add-client started."""
+    ended = node.end_clients()
+    return f"ended client {_pids(ended)}" if ended else "no client was running"
+
+
+@verb
+@daemon_option
+def kill_daemon(node: Simulator, pid: int | None) -> str:
+    """Kill MPS daemons, leaving their files behind."""
+    return f"killed daemon {_pids(node.kill_daemon(pid))}"
+
+
+@verb
+@daemon_option
+def hang_daemon(node: Simulator, pid: int | None) -> str:
+    """Make MPS daemons stop answering."""
+    return f"hung daemon {_pids(node.hang_daemon(pid))}"
+
+
+@verb
+@daemon_option
+def resume_daemon(node: Simulator, pid: int | None) -> str:
+    """Let hung daemons answer again."""
+    return f"resumed daemon {_pids(node.resume_daemon(pid))}"
+
+
+@verb
+@click.option(
+    "--threads", type=click.FloatRange(0, 100, min_open=True), metavar="PERCENT", help="A thread limit."
+)
+@click.option("--memory", type=click.IntRange(0), metavar="MIB", help="A limit on ordinal 0; 0 clears it.")
+@click.option("--compute-mode", type=click.Choice(get_args(ComputeMode)), help="A mode for --gpu.")
+@gpu_option
+@daemon_option
+def drift(
+    node: Simulator,
+    threads: float | None,
+    memory: int | None,
+    compute_mode: ComputeMode | None,
+    gpu: int,
+    pid: int | None,
+) -> str:
+    """Change a setting behind the agent's back; by default, halve the threads."""
+    changes = []
+    if threads is not None or memory is not None or not compute_mode:
+        changes.append(f"changed the limits of daemon {_pids(node.drift_limits(pid, threads, memory))}")
+    if compute_mode:
+        node.set_compute_mode(gpu, compute_mode)
+        changes.append(f"put GPU {gpu} in {compute_mode}")
+    return " and ".join(changes)
+
+
+@verb
+@gpu_option
+@click.option("--vanish", is_flag=True, help="Drop it from NVML's count too, so that later indices shift.")
+def lose_gpu(node: Simulator, gpu: int, vanish: bool) -> str:
+    """Make a GPU fall off the bus."""
+    node.lose_gpu(gpu, vanish)
+    return f"GPU {gpu} is lost"
+
+
+@verb
+@gpu_option
+def hang_gpu(node: Simulator, gpu: int) -> str:
+    """Make every NVML call on a GPU block."""
+    node.hang_gpu(gpu)
+    return f"GPU {gpu} is hung"
+
+
+@verb
+@gpu_option
+def restore_gpu(node: Simulator, gpu: int) -> str:
+    """Bring back a lost or hung GPU."""
+    node.restore_gpu(gpu)
+    return f"GPU {gpu} is back"
+
+
+@verb
+@click.argument("number", type=click.IntRange(1))
+@gpu_option
+def xid(node: Simulator, number: int, gpu: int) -> str:
+    """Raise an XID error on a GPU."""
+    node.xid(gpu, number)
+    return f"raised XID {number} on GPU {gpu}"
+
+
+@verb
+def break_driver(node: Simulator) -> str:
+    """Make NVML answer that the driver is not loaded."""
+    node.break_driver()
+    return "the driver is broken"
+
+
+@verb
+def repair_driver(node: Simulator) -> str:
+    """Undo break-driver."""
+    node.repair_driver()
+    return "the driver is repaired"
+
+
+@verb
+@click.argument("call")
+@click.option("--times", type=click.IntRange(1), default=1, metavar="N", help="How many calls to spoil. [1]")
+@click.option("--how", type=click.Choice(get_args(Failure)), default="fail", help="What befalls them. [fail]")
+def fault(node: Simulator, call: str, times: int, how: Failure) -> str:
+    """Spoil an NVML function, a control command, start_daemon or server."""
+    node.fault(call, times, how)
+    return f"set {call} to {how} (calls: {times})"
+
+
+@verb
+def clear_faults(node: Simulator) -> str:
+    """Drop the faults that have not struck yet."""
+    node.clear_faults()
+    return "no fault is pending"
+
+
+@verb
+def reboot(node: Simulator) -> str:
+    """End the node's processes, reset its modes and empty its /run."""
+    node.reboot()
+    return "rebooted"
+
+
+@verb
+def destroy(node: Simulator) -> str:
+    """End the node's processes and delete its files."""
+    node.destroy()
+    return f"destroyed {node.folder}"
