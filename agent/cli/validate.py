@@ -3,7 +3,7 @@
 import click
 
 from agent import profiles
-from agent.cli.output import print_json, problem_text
+from agent.cli.output import json_option, print_json, problem_text
 from agent.model.problems import errors
 from agent.profiles.report import Validation, Verdict
 
@@ -11,7 +11,7 @@ from agent.profiles.report import Validation, Verdict
 @click.command()
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
 @click.option("--strict", is_flag=True, help="Treat warnings as errors.")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+@json_option
 def validate(files: tuple[str, ...], strict: bool, as_json: bool) -> None:
     """Check profiles, with no GPU.
 

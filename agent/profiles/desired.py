@@ -1,6 +1,6 @@
 """The desired-state file: a node's settings, with its profiles inline if it likes."""
 
-from dataclasses import replace as changed
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ def read_desired_state(path: str | Path) -> tuple[dict[str, Any], Source | None]
         raise _usage_error(replace(cause.problem, source=origin_of(path))) from cause
     if source.problems:
         raise _usage_error(source.problems[0])
-    return settings, changed(source, defaults=()) if source.drafts else None
+    return settings, dataclasses.replace(source, defaults=()) if source.drafts else None
 
 
 def is_desired_state(root: Node) -> bool:

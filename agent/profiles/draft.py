@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from agent.model.problems import Problem, errors
-from agent.model.profile import Profile
+from agent.model.profile import WHOLE_GPU, Profile
 from agent.model.value import replace
 from agent.profiles.conform import Dropped, Reading, dotted
 from agent.profiles.normal import BLOCKS, normal_form, parse_memory, restore
@@ -37,7 +37,7 @@ class Draft:
                 problems += _problems(reading)
                 if not errors(problems):
                     profile = restore(self.name, normal_form(reading.data))
-                    problems += stock_differences(reading, profile)
+                    problems += (*_idle_mig_entries(reading, profile), *stock_differences(reading, profile))
         except InputError as cause:
             problems.append(cause.problem)
         problems.sort(key=lambda problem: problem.line or 0)
@@ -78,6 +78,17 @@ def _problems(reading: Reading) -> Iterator[Problem]:
     faulty = {problem.key for problem in violations}
     for key in BLOCKS:
         yield from _block_problems(reading, key, faulty)
+
+
+def _idle_mig_entries(reading: Reading, profile: Profile) -> Iterator[Problem]:
+    for key, block in profile.content.get("sharing", {}).items():
+        for index, item in enumerate(block["resources"]):
+            if item["name"] != WHOLE_GPU and profile.mig_strategy != "mixed":
+                path = ("sharing", key, "resources", index, "name")
+                message = f'no resource has this name under migStrategy "{profile.mig_strategy}"'
+                yield reading.problem(
+                    "warning", "mig-not-mixed", path, message, "set flags.migStrategy: mixed"
+                )
 
 
 def _custom_resources(reading: Reading) -> Iterator[Dropped]:

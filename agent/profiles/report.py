@@ -11,7 +11,9 @@ from agent.profiles.desired import interpret, is_desired_state
 from agent.profiles.selection import absent
 from agent.profiles.source import Source, file_source, origin_of, read_source
 from agent.profiles.tree import Node
-from agent.profiles.wording import quote
+from agent.profiles.wording import listing, quote
+
+MAX_PROBLEMS = 50_000
 
 
 class Share(Value, frozen=True):
@@ -54,12 +56,19 @@ def validate(paths: Iterable[str | Path], strict: bool = False) -> Validation:
     def graded(found: Iterable[Problem]) -> list[Problem]:
         return [replace(problem, severity="error") if strict else problem for problem in found]
 
-    verdicts, problems = [], []
+    verdicts: list[Verdict] = []
+    problems: list[Problem] = []
     for path in paths:
         source = read_source(path, _either_kind)
-        problems += graded((*source.problems, *_absent_defaults(source)))
+        problems += graded((*source.problems, *_default_problems(source)))
         first: dict[str, Profile | None] = {}
         for draft in source.drafts:
+            if len(problems) > MAX_PROBLEMS:
+                message = f"stopped after {len(problems):,} problems"
+                problems.append(
+                    Problem("error", "too-many-problems", message, "fix these first", source.origin)
+                )
+                break
             profile, found = draft.judge()
             if first.setdefault(draft.name, profile) != profile:
                 message = f"another profile is also called {quote(draft.name)}, so that name chooses neither"
@@ -79,13 +88,15 @@ def _either_kind(path: str | Path, documents: Iterator[Node]) -> Source:
     return file_source(path, chain(first, documents))
 
 
-def _absent_defaults(source: Source) -> Iterator[Problem]:
-    """A warning only: a node that is given a name never looks at the default."""
-    known = {UNSHARED, *source.names}
-    for default in source.defaults:
-        if default.name not in known:
-            problem = absent(source, default.name)
-            message = f"the default is absent: {problem.message}"
-            yield replace(
-                problem, severity="warning", message=message, source=default.origin, line=default.line
-            )
+def _default_problems(source: Source) -> Iterator[Problem]:
+    """Warnings only: a node that is given a name never looks at the default."""
+    if not source.defaults:
+        return
+    default = source.defaults[0]
+    if len(source.default_names) > 1:
+        message = f"several defaults are named, so none applies: {listing(source.default_names)}"
+        yield Problem("warning", "several-defaults", message, "keep one", default.origin, default.line)
+    elif default.name not in (UNSHARED, *source.names):
+        problem = absent(source, default.name)
+        message = f"the default is absent: {problem.message}"
+        yield Problem("warning", problem.code, message, problem.fix, default.origin, default.line)

@@ -5,14 +5,13 @@ looks for that shape at any depth, and in strings that hold YAML. A document wit
 """
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from agent.model.problems import Problem
-from agent.model.value import replace
 from agent.profiles.draft import Draft
 from agent.profiles.text import InputError, tidy
-from agent.profiles.tree import Node, parse_embedded
+from agent.profiles.tree import MAX_VALUES, Node, parse_embedded
 from agent.profiles.wording import printable, quote
 
 MAX_EMBEDDING = 3
@@ -28,6 +27,8 @@ _KIND_ADVICE = {
 }
 _FIRST_LINE = re.compile(r"^( *+)(?!#|---|%)(\S)", re.MULTILINE)
 _KEY = r"""["']?([\w-]{1,64}+)["']?[ \t]*+:"""
+_BLOCK_KEY = re.compile(rf"^( *+){_KEY}", re.MULTILINE)
+_FLOW_TOKEN = re.compile(rf"""{_KEY}|"(?:[^"\\]++|\\.)*+"?|[\w-]++|[{{}}]""")
 _SHARING_WORDS = re.compile(r"""\b(?:sharing|flags|timeSlicing|map|data)\\?["']?:""", re.IGNORECASE)
 
 
@@ -42,8 +43,10 @@ class Search:
     """Why there may be no profile here. Worth showing only when there is none."""
     defaults: list[tuple[str | None, Node]] = field(default_factory=list)
     """Each `config.default`, with the ConfigMap that it speaks of, or None for the profiles beside it."""
-    kinds: set[str] = field(default_factory=set)
+    manifest: bool = False
+    """Whether it holds a Kubernetes object."""
     _bare: int = 0
+    _visits: int = 0
     _opened: set[str] = field(default_factory=set)
 
     def document(self, root: Node, name: str, full_name: str | None = None) -> None:
@@ -67,10 +70,10 @@ class Search:
 
     def take(self, members: dict[str, Node], owner: str, text_only: bool) -> None:
         for key, body in members.items():
+            self._spend(body)
             notes = []
             if body.shadowed:
-                message = f"also defined on line {body.shadowed.line}, and only this one counts"
-                notes.append(self._note("repeated-key", body, message, "keep one of them"))
+                notes.append(self._repeated(key, body, body.shadowed))
             if body.members and text_only:
                 message = "the stock chart and ConfigMaps reject a profile that is a mapping, not a text"
                 notes.append(self._note("stock-rejects", body, message, "put |- after the profile's name"))
@@ -80,6 +83,7 @@ class Search:
             )
 
     def _visit(self, node: Node, path: tuple[str, ...], embedding: int) -> None:
+        self._spend(node)
         if isinstance(node.value, list):
             for item in node.value:
                 self._visit(item, path, embedding)
@@ -92,18 +96,20 @@ class Search:
                     self._visit(root, path, embedding + 1)
             except InputError as cause:
                 # Most strings are not meant as YAML. Chart values are, and may have held the profiles.
-                if path and path[-1].startswith("values"):
-                    self.problems.append(replace(cause.problem, source=self.origin))
+                if cause.problem.code == "too-complex" or (path and path[-1].startswith("values")):
+                    raise
 
     def _mapping(self, node: Node, path: tuple[str, ...], embedding: int) -> None:
         if kind := node.get("kind").text:
-            self.kinds.add(kind)
+            self.manifest = True
             if kind in _KIND_ADVICE:
                 self.leads.append(self._note("other-kind", node.get("kind"), _KIND_ADVICE[kind], None))
         owner = printable(node.get("metadata", "name").text or node.get("name").text)
         holds = False
         for written, member in node.members.items():
             key = written.lower()
+            if member.shadowed and key in (*_HOLDERS, "config", "deviceplugin", "spec", "values"):
+                self.problems.append(self._repeated(written, member, member.shadowed))
             if key in _HOLDERS and self._holder(member, owner, (*path[-2:], key), embedding):
                 holds = True
             elif key == "sharing" and _mentions_replicas(member):
@@ -149,6 +155,17 @@ class Search:
                 "stock-ignores", root.get("sharing"), message, "move the profile under config.map"
             )
 
+    def _spend(self, node: Node) -> None:
+        """Each embedded document is bounded alone; this bounds them together."""
+        self._visits += 1
+        if self._visits > MAX_VALUES:
+            message = f"more than {MAX_VALUES:,} values, with those inside its strings"
+            raise InputError("too-complex", message, "keep only the profiles", node.line)
+
+    def _repeated(self, key: str, node: Node, earlier: Node) -> Problem:
+        message = f"{quote(key)} is also on line {earlier.line}, and only this one counts"
+        return self._note("repeated-key", node, message, "keep one, or put --- between two documents")
+
     def _note(self, code: str, node: Node, message: str, fix: str | None) -> Problem:
         return Problem("warning", code, message, fix, self.origin, node.line)
 
@@ -156,23 +173,25 @@ class Search:
 def resembles_profile(node: Node) -> bool:
     """A guess from the top-level keys. A text is not parsed, so that a thousand profiles cost little."""
     keys = {key.lower() for key in node.members or _top_keys(node.text)}
-    if keys & {"kind", "config", "deviceplugin"}:
-        return False
     if keys & {"sharing", "timeslicing"} or keys == {"version"}:
         return True
-    return ("flags" in keys and keys <= {"version", "flags", "resources", "imex"}) or (
-        "version" in keys and ("flags" in keys or ("nvidia.com/" in node.text and "replicas" in node.text))
-    )
+    if "version" not in keys:
+        return "flags" in keys and keys <= {"flags", "resources", "imex"}
+    misplaced = "replicas" in node.text and "gpu" in node.text and not keys & {"kind", "config", "profiles"}
+    return "flags" in keys or misplaced
 
 
-def _top_keys(text: str) -> Collection[str]:
+def _top_keys(text: str) -> Iterator[str]:
     text = tidy(text)
     first = _FIRST_LINE.search(text)
-    if not first:
-        return ()
-    if first[2] == "{":
-        return set(re.findall(rf"[{{,]\s*+{_KEY}", text))
-    return {key for indent, key in re.findall(rf"^( *+){_KEY}", text, re.MULTILINE) if indent == first[1]}
+    if first and first[2] == "{":
+        depth = 0
+        for token in _FLOW_TOKEN.finditer(text, first.start()):
+            depth += {"{": 1, "}": -1}.get(token[0], 0)
+            if token[1] and depth == 1:
+                yield token[1]
+    elif first:
+        yield from (match[2] for match in _BLOCK_KEY.finditer(text) if match[1] == first[1])
 
 
 def _is_bare(root: Node) -> bool:

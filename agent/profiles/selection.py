@@ -25,7 +25,7 @@ def select(
         return Request(name, None, source.problems)
     if name:
         return _named(source, name)
-    if defaults := list(dict.fromkeys(default.name for default in source.defaults)):
+    if defaults := source.default_names:
         if len(defaults) > 1:
             return _undecided(source, f"it names several defaults: {listing(defaults)}")
         return select(source, defaults[0])

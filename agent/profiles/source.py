@@ -1,7 +1,7 @@
 """A source of named profiles: a file, a directory, standard input or a ConfigMap."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from agent.model.problems import Problem, errors
@@ -17,7 +17,7 @@ _EXTENSIONS = (".yaml", ".yml", ".json")
 _LEFTOVERS = ("~", ".bak", ".md", ".old", ".orig", ".rej", ".rpmnew", ".rpmsave", ".swp", ".tmp")
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Default:
     """A source's own choice of profile, and where it is made."""
 
@@ -26,7 +26,7 @@ class Default:
     line: int
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Source:
     origin: str
     drafts: tuple[Draft, ...] = ()
@@ -37,6 +37,10 @@ class Source:
     @property
     def names(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(draft.name for draft in self.drafts))
+
+    @property
+    def default_names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(default.name for default in self.defaults))
 
 
 def file_source(path: str | Path, documents: Iterable[Node]) -> Source:
@@ -59,7 +63,10 @@ def read_source(
 def configmap_source(origin: str, data: Mapping[str, str]) -> Source:
     """The `data` of a ConfigMap. Lines count from the start of each key's text."""
     search = Search(origin)
-    search.holder({key: _text_node(text) for key, text in data.items()})
+    try:
+        search.holder({key: _text_node(text) for key, text in data.items()})
+    except InputError as cause:
+        search.problems.append(replace(cause.problem, source=origin))
     return gather(origin, [search])
 
 
@@ -123,13 +130,23 @@ def _is_directory(path: Path) -> bool:
 def _directory(path: Path) -> Source:
     try:
         if (path / "..data").is_dir():
-            return configmap_source(origin_of(path), _mounted_data(path / "..data"))
+            return _mounted(path)
         # A link to nothing is kept, to be reported: leaving it out could make another profile the only one.
         files = [file for file in sorted(path.iterdir()) if file.is_file() or not file.exists()]
     except OSError as cause:
         raise unreadable(cause) from cause
     wanted = (file for file in files if not file.name.startswith(".") and not file.name.endswith(_LEFTOVERS))
     return gather(origin_of(path), [search for file in wanted if (search := _member(file))])
+
+
+def _mounted(path: Path) -> Source:
+    data = _mounted_data(path / "..data")
+    source = configmap_source(origin_of(path), data)
+    drafts = (
+        dataclasses.replace(draft, origin=origin_of(path / draft.name)) if draft.name in data else draft
+        for draft in source.drafts
+    )
+    return dataclasses.replace(source, drafts=tuple(drafts))
 
 
 def _mounted_data(link: Path) -> dict[str, str]:
@@ -156,7 +173,8 @@ def _member(file: Path) -> Search | None:
         search = _search(file, parse(text))
     except InputError as cause:
         search.problems.append(cause.problem)
-    if not errors(search.problems) and (search.drafts or search.kinds):
+    # A manifest of another kind, or values that point at a ConfigMap, was never meant as a profile.
+    if not errors(search.problems) and (search.drafts or search.manifest or search.leads):
         return search
     problems = gather(search.origin, [search]).problems
     return Search(search.origin, [Draft(_stem(file), search.origin, None, printable(file.name), problems)])

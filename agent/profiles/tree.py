@@ -18,7 +18,11 @@ MAX_EXPANSION = 100
 TEMPLATE_KEY = "{{ ... }}"
 """Stands for a key that is itself a mapping, which is how YAML reads an unrendered `{{ value }}`."""
 
+_TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
+_SIMPLIFY = "keep only the profiles, written out plainly"
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
+# JSON writers escape an emoji in two halves, which YAML refuses. No value that we read may hold one.
+_SURROGATE_PAIR = re.compile(r"\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}", re.IGNORECASE)
 _ESCAPE_OR_BREAK = re.compile(r"\\[^\n]|\n")
 
 
@@ -65,7 +69,7 @@ def parse(text: str, rows: Sequence[int] = range(1, MAX_BYTES + 2), most: int = 
     """The documents of `text` that are not empty. `rows` gives the line in the file of each line of it."""
     import yaml
 
-    text = tidy(text)
+    text = _SURROGATE_PAIR.sub("?", tidy(text))
     builder = _Builder(text, rows, most)
     try:
         for event in yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
@@ -89,17 +93,19 @@ def parse_embedded(node: Node, most: int = MAX_VALUES) -> Iterator[Node]:
 
 
 def _syntax_error(cause: Any, builder: "_Builder") -> InputError:
-    row = cause.problem_mark.line
-    start = cause.context_mark.line if cause.context_mark else row
-    lines = builder.text.split("\n", row + 1)[: row + 1]
+    # An error at the end of the text is marked on the line after the last.
+    last = builder.text.rstrip().count("\n")
+    mark, opening = cause.problem_mark, cause.context_mark or cause.problem_mark
+    row, start = min(mark.line, last), min(opening.line, last)
+    if "nesting depth" in cause.problem:  # libyaml reads ahead, and may meet its own limit before ours
+        return InputError("too-complex", _TOO_DEEP, _SIMPLIFY, builder.line(row))
+    near = "".join(builder.text[max(at.index - 20, 0) : at.index + 20] for at in (opening, mark))
     fix = "check the indentation, colons and quotes"
-    if "\t" in lines[-1]:
+    if "\t" in near:
         fix = "indent with spaces: YAML does not allow tabs"
     context = f" ({cause.context} from line {builder.line(start)})" if start != row else ""
     message = printable(f"not valid YAML or JSON: {cause.problem}{context}")
-    return InputError(
-        "syntax", message, placeholder_advice(lines[start:][0] + lines[-1]) or fix, builder.line(row)
-    )
+    return InputError("syntax", message, placeholder_advice(near) or fix, builder.line(row))
 
 
 @dataclass(slots=True)
@@ -174,14 +180,14 @@ class _Builder:
         self._values_left -= item.values
         self._characters_left -= item.characters
         if len(self._open) + item.height > MAX_DEPTH:
-            excess = f"nested more than {MAX_DEPTH} levels deep"
+            excess = _TOO_DEEP
         elif self._values_left < 0:
             excess = f"more than {self._most:,} keys and values, with aliases written out"
         elif self._characters_left < 0:
             excess = f"aliases expand it more than {MAX_EXPANSION} times, or past 32 MiB"
         else:
             return item
-        raise InputError("too-complex", excess, "keep only the profiles, written out plainly", item.node.line)
+        raise InputError("too-complex", excess, _SIMPLIFY, item.node.line)
 
     def _close(self, item: _Open) -> Node | None:
         if item.anchor:

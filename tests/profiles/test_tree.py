@@ -1,0 +1,48 @@
+import pytest
+import yaml
+
+from agent.profiles import read_source, select
+from tests.profiles.samples import MPS, configmap, nest
+
+
+def bomb(levels, leaf="x"):
+    rows = [f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, levels)]
+    return f"a0: &a0 {leaf}\n" + "".join(rows)
+
+
+EXCESSES = {
+    "size": (lambda: MPS + "#" * 16 * 1024**2, "too-large"),
+    "flow nesting": (lambda: "[" * 100_000, "too-complex"),
+    "block nesting": (lambda: "- " * 100_000, "too-complex"),
+    "nesting by aliases": (
+        lambda: "- &a0 x\n" + "".join(f"- &a{n + 1} [*a{n}]\n" for n in range(70)),
+        "too-complex",
+    ),
+    "aliases": (lambda: MPS + bomb(30), "too-complex"),
+    "aliases of a long text": (lambda: MPS + bomb(4, "x" * 10_000), "too-complex"),
+    "aliases in a profile": (lambda: configmap(team=MPS + bomb(30)), "too-complex"),
+    "aliases in values": (lambda: nest("valuesContent |", "map: {}\n" + bomb(30)), "too-complex"),
+    "a huge profile": (lambda: MPS + f"      devices: [{'0,' * 10_001}]", "too-complex"),
+    "a cycle": (lambda: "sharing: &a {mps: *a}", "syntax"),
+    "binary": (lambda: "version: v1\n\x00\x01", "syntax"),
+}
+
+
+@pytest.mark.parametrize("name", EXCESSES)
+def test_input_past_a_limit_is_refused(write, name):
+    make, code = EXCESSES[name]
+    request = select(read_source(write(make())), None)
+    assert (request.profile, [problem.code for problem in request.problems]) == (None, [code])
+
+
+def test_many_profiles_may_share_an_anchor(write):
+    text = nest("config.map", nest("base &base", MPS) + "".join(f"p{n}: *base\n" for n in range(1000)))
+    assert select(read_source(write(text)), "p999").profile.entries[0].replicas == 4
+
+
+def test_the_pure_python_parser_gives_the_same_result(write, monkeypatch):
+    path = write(configmap(team=MPS + "extra: 1\n"))
+    expected = select(read_source(path), None)
+    monkeypatch.delattr(yaml, "CSafeLoader")
+    assert select(read_source(path), None) == expected
+    assert expected.problems[0].line == 13
