@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint test-real schemas lock
+.PHONY: demo test lint test-real schemas stubs lock
 
 demo: .venv/ready
 	PATH="$(CURDIR)/$(BIN):$$PATH" scripts/demo.sh
@@ -23,6 +23,9 @@ test-real: .venv/ready
 
 schemas: .venv/ready
 	$(BIN)/python scripts/schemas.py
+
+stubs: .venv/ready
+	PYTHON=$(BIN)/python scripts/stubs.sh
 
 # Needs uv.
 lock:

@@ -1,0 +1,136 @@
+"""The answer to Allocate: the variables, mounts and device nodes that give one container its shares."""
+
+import os
+import uuid
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from agent.model.hardware import MigInstance
+from agent.model.profile import Strategy
+from agent.plugin.flags import Flags
+from agent.plugin.inventory import Device, RefusedError
+from agent.plugin.wire.deviceplugin_pb2 import Answer
+
+# The same for every resource. The kubelet merges a container's answers, and the first to set a variable or a
+# mount point wins, so one resource's pipe can never end up with another's looser limits.
+PIPE = "/mps/pipe"
+MIG_MINORS = Path("/proc/driver/nvidia-caps/mig-minors")
+_LIST_MOUNTS = "/var/run/nvidia-container-devices"
+_CONTROL_NODES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools", "/dev/nvidia-modeset")
+_IMEX_NODE = "/dev/nvidia-caps-imex-channels/channel{}"
+
+
+def answer(devices: Sequence[Device], flags: Flags, driver_root: str | None) -> Answer:
+    """Raises `RefusedError` rather than give a GPU without its limits."""
+    if len(devices) > 1 and any(device.share.single_request for device in devices):
+        raise RefusedError(
+            f"a container may ask for 1, not {len(devices)}, since failRequestsGreaterThanOne is in force"
+        )
+    reply = Answer(envs=dict.fromkeys(flags.features, "enabled"))
+    if any(device.share.strategy is Strategy.MPS for device in devices):
+        _join_daemon(reply, devices)
+    names = list(dict.fromkeys(_name(device, flags) for device in devices))
+    _list_through_cdi(reply, names, flags)
+    if flags.cdi_only:
+        return reply
+    channels = _imex_channels(flags, driver_root)
+    _list_through_toolkit(reply, names, channels, flags)
+    if flags.pass_device_specs:
+        nodes = [node for node in _CONTROL_NODES if _exists(node, driver_root)]
+        nodes += [node for device in devices for node in _nodes(device)]
+        for node in dict.fromkeys(nodes + [_IMEX_NODE.format(channel) for channel in channels]):
+            reply.devices.add(container_path=node, host_path=_under(flags.dev_root, node), permissions="rw")
+    return reply
+
+
+def _join_daemon(reply: Answer, devices: Sequence[Device]) -> None:
+    first = devices[0]
+    if len(gpus := sorted({device.card.index for device in devices})) > 1:
+        raise RefusedError(
+            f"a container that uses MPS can have only one GPU, and these {len(devices)} shares are on GPUs "
+            f"{', '.join(map(str, gpus))}; ask for fewer, or for one larger share"
+        )
+    if first.daemon is None:
+        raise RefusedError(f"GPU {first.card.index} has no MPS daemon to enforce its limits")
+    counted = devices if first.share.memory_gb else devices[:1]
+    reply.envs["CUDA_MPS_PIPE_DIRECTORY"] = PIPE
+    if memory := sum(device.share.memory_mib or 1024 * (device.share.memory_gb or 0) for device in counted):
+        # The daemon has this GPU alone, so to its clients it is device 0, whatever its index on the host.
+        reply.envs["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] = f"0={memory}M"
+    if threads := sum(device.share.thread_percent or 0 for device in counted):
+        reply.envs["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = (
+            f"{min(threads, first.daemon.limits.thread_percent):g}"
+        )
+    reply.mounts.add(container_path=PIPE, host_path=first.daemon.pipe_dir)
+    if first.daemon.shm:
+        reply.mounts.add(container_path="/dev/shm", host_path=first.daemon.shm)
+
+
+def _list_through_cdi(reply: Answer, names: Sequence[str], flags: Flags) -> None:
+    qualified = [f"nvidia.com/gpu={name}" for name in names]
+    if "cdi-cri" in flags.ways:
+        for name in qualified:
+            reply.cdi_devices.add(name=name)
+    if "cdi-annotations" in flags.ways:
+        key = f"{flags.cdi_annotation_prefix}gpu-sharing-agent_{uuid.uuid4()}"
+        reply.annotations[key] = ",".join(qualified)
+
+
+def _list_through_toolkit(reply: Answer, names: Sequence[str], channels: Sequence[int], flags: Flags) -> None:
+    if "envvar" in flags.ways:
+        reply.envs["NVIDIA_VISIBLE_DEVICES"] = ",".join(names)
+        if channels:
+            reply.envs["NVIDIA_IMEX_CHANNELS"] = ",".join(map(str, channels))
+    if "volume-mounts" in flags.ways:
+        reply.envs["NVIDIA_VISIBLE_DEVICES"] = _LIST_MOUNTS
+        for name in (*names, *(f"imex/{channel}" for channel in channels)):
+            reply.mounts.add(container_path=f"{_LIST_MOUNTS}/{name}", host_path=os.devnull)
+
+
+def _name(device: Device, flags: Flags) -> str:
+    if flags.device_id_strategy == "uuid":
+        return device.share.device
+    instance = _instance(device)
+    return f"{device.card.index}:{instance.index}" if instance else str(device.card.index)
+
+
+def _instance(device: Device) -> MigInstance | None:
+    return next((mig for mig in device.card.mig or () if mig.uuid == device.share.device), None)
+
+
+def _nodes(device: Device) -> Iterator[str]:
+    minor = device.card.minor
+    if minor is None:
+        raise RefusedError(
+            f"passDeviceSpecs is set, but the driver names no node for GPU {device.card.index}"
+        )
+    yield f"/dev/nvidia{minor}"
+    if instance := _instance(device):
+        slot = f"gpu{minor}/gi{instance.gpu_instance}"
+        try:
+            minors = dict(line.split() for line in MIG_MINORS.read_text().splitlines())
+            for capability in (f"{slot}/access", f"{slot}/ci{instance.compute_instance}/access"):
+                yield f"/dev/nvidia-caps/nvidia-cap{minors[capability]}"
+        except (OSError, KeyError, ValueError) as failure:
+            message = (
+                f"passDeviceSpecs is set, but {MIG_MINORS} names no nodes for {instance.uuid}: {failure}"
+            )
+            raise RefusedError(message) from failure
+
+
+def _imex_channels(flags: Flags, driver_root: str | None) -> list[int]:
+    channels = []
+    for channel in flags.imex_channels:
+        if _exists(node := _IMEX_NODE.format(channel), driver_root):
+            channels.append(channel)
+        elif flags.imex_required:
+            raise RefusedError(f"imex.required is set, but this node has no {node}")
+    return channels
+
+
+def _exists(node: str, driver_root: str | None) -> bool:
+    return any(os.access(_under(root, node), os.F_OK) for root in ("/", driver_root) if root)
+
+
+def _under(root: str, node: str) -> str:
+    return root.rstrip("/") + node

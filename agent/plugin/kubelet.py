@@ -1,0 +1,71 @@
+"""Read-only questions to this node's kubelet."""
+
+import json
+from pathlib import Path
+
+from agent.model.facts import Holder
+from agent.model.problems import NodeError
+from agent.plugin import sockets
+
+# The kubelet answers a burst of more than ten calls, from all its clients together, with this status.
+_RETRY = {
+    "retryableStatusCodes": ["RESOURCE_EXHAUSTED"],
+    "maxAttempts": 5,
+    "initialBackoff": "0.02s",
+    "maxBackoff": "0.2s",
+    "backoffMultiplier": 2,
+}
+_OPTIONS = (
+    ("grpc.service_config", json.dumps({"methodConfig": [{"name": [{}], "retryPolicy": _RETRY}]})),
+    ("grpc.max_receive_message_length", 16 << 20),
+)
+
+
+class LocalKubelet:
+    """Implements `agent.model.offering.Kubelet`. `timeout` is in seconds."""
+
+    def __init__(self, kubelet_dir: str | Path, timeout: float = 2.0) -> None:
+        self._pod_resources = Path(kubelet_dir, "pod-resources", "kubelet.sock").absolute()
+        self._plugins = sockets.plugin_directory(kubelet_dir)
+        self._timeout = timeout
+
+    def holders(self) -> tuple[Holder, ...]:
+        try:
+            self._pod_resources.stat()
+        except (FileNotFoundError, NotADirectoryError):
+            return ()
+        except OSError as failure:
+            raise self._silent(failure.strerror, "run the agent as root") from failure
+        return self._list()
+
+    def rivals(self) -> dict[str, str]:
+        return sockets.rivals(self._plugins)
+
+    def _list(self) -> tuple[Holder, ...]:
+        import grpc
+
+        from agent.plugin import rpc
+        from agent.plugin.wire import podresources_pb2 as wire
+
+        lister = wire.DESCRIPTOR.services_by_name["PodResourcesLister"]
+        with grpc.insecure_channel(
+            rpc.address(self._pod_resources), rpc.CHANNEL_OPTIONS + _OPTIONS
+        ) as channel:
+            try:
+                reply = rpc.caller(channel, lister, "List")(wire.ListRequest(), timeout=self._timeout)
+            except grpc.RpcError as failure:
+                fix = "start the kubelet; if this node no longer has one, delete that socket"
+                raise self._silent(failure.details(), fix) from failure
+        holders = {
+            Holder(devices.resource_name, id_, f"pod {pod.namespace}/{pod.name}", (pod.namespace, pod.name))
+            for pod in reply.pods
+            for container in pod.containers
+            for devices in container.devices
+            if devices.resource_name.startswith(sockets.VENDOR)
+            for id_ in devices.ids
+        }
+        return tuple(sorted(holders, key=lambda holder: (holder.name, holder.resource, holder.id)))
+
+    def _silent(self, reason: str | None, fix: str) -> NodeError:
+        message = f"the kubelet does not list its pods at {self._pod_resources}: {reason}"
+        return NodeError("kubelet-unreachable", message, fix)
