@@ -15,8 +15,8 @@ from agent.kube.status import (
     NodeStatus,
     from_annotation,
     labels_for,
-    writable,
     to_annotation,
+    writable,
 )
 from agent.kube.target import Target
 from agent.model.report import State
