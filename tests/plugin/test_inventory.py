@@ -1,0 +1,85 @@
+import threading
+
+import pytest
+
+from agent.model.facts import Holder
+from agent.plugin.inventory import GRANT_SECONDS, Inventory
+from tests.plugin.layouts import SHARED, SLICE, gpu, layout, slices
+
+CUT = layout(gpu(0, slices(4)))
+LAST = "GPU-0::2::3"
+
+
+class Clock:
+    now = 100.0
+
+    def __call__(self):
+        return self.now
+
+
+@pytest.fixture
+def clock():
+    return Clock()
+
+
+@pytest.fixture
+def inventory(clock):
+    made = Inventory(clock)
+    made.offer(CUT, ["GPU-0"], ())
+    return made
+
+
+def grant(inventory, id_=LAST):
+    with inventory.allocating(SLICE, [id_]):
+        pass
+
+
+def pod(name, resource=SLICE):
+    return Holder(resource, LAST, f"pod default/{name}", ("default", name))
+
+
+def granted_ids(inventory):
+    return [holder.id for holder in inventory.granted()]
+
+
+def test_each_grant_lapses_in_its_own_time(inventory, clock):
+    grant(inventory)
+    clock.now += 4
+    grant(inventory, "GPU-0::2::0")
+    assert inventory.next_expiry() == 100 + GRANT_SECONDS
+    clock.now = inventory.next_expiry()
+    assert granted_ids(inventory) == ["GPU-0::2::0"]
+    clock.now = inventory.next_expiry()
+    assert (inventory.granted(), inventory.next_expiry()) == ((), None)
+
+
+def test_a_grant_ends_only_when_a_new_pod_is_listed_with_it(inventory):
+    inventory.offer(CUT, ["GPU-0"], [pod("previous")])
+    grant(inventory)
+    for holders in ([pod("previous")], inventory.granted(), [pod("new", SHARED)]):
+        inventory.offer(CUT, ["GPU-0"], holders)
+        assert granted_ids(inventory) == [LAST]
+    inventory.offer(CUT, ["GPU-0"], [pod("new")])
+    assert inventory.granted() == ()
+
+
+def test_a_granted_id_survives_a_recut(inventory):
+    grant(inventory)
+    inventory.offer(layout(gpu(0, slices(2))), ["GPU-0"], ())
+    assert list(inventory.current.devices(SLICE)) == ["GPU-0::2::0", LAST]
+
+
+def test_withdraw_waits_for_an_allocate_in_flight_and_then_sees_its_grant(inventory):
+    seen = []
+
+    def change():
+        inventory.withdraw(["GPU-0"])
+        seen.extend(granted_ids(inventory))
+
+    changer = threading.Thread(target=change)
+    with inventory.allocating(SLICE, [LAST]):
+        changer.start()
+        changer.join(0.1)
+        assert inventory.current.verified == {"GPU-0"}
+    changer.join()
+    assert (seen, inventory.current.verified) == ([LAST], set())

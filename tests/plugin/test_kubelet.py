@@ -1,0 +1,72 @@
+import os
+import subprocess
+import sys
+
+import grpc
+import psutil
+import pytest
+
+from agent.model.facts import Holder
+from agent.model.problems import NodeError
+from agent.plugin import LocalKubelet
+from tests.plugin.layouts import GPU, SHARED, gpu, layout, whole
+
+
+def test_holders_are_the_pods_with_nvidia_devices_each_id_once(kubelet):
+    kubelet.pods = {
+        ("ml", "b"): [{SHARED: ["GPU-0::1", "GPU-0::0"]}, {SHARED: ["GPU-0::0"], "example.com/nic": ["eth"]}],
+        ("ml", "a"): [{GPU: ["GPU-1"]}],
+        ("web", "no-gpu"): [{}],
+    }
+    assert LocalKubelet(kubelet.directory).holders() == (
+        Holder(GPU, "GPU-1", "pod ml/a", ("ml", "a")),
+        Holder(SHARED, "GPU-0::0", "pod ml/b", ("ml", "b")),
+        Holder(SHARED, "GPU-0::1", "pod ml/b", ("ml", "b")),
+    )
+
+
+def test_a_node_with_no_kubelet_has_no_holders_or_rivals_and_never_loads_grpc(tmp_path):
+    script = """
+import os, sys
+from agent.plugin import DevicePlugin, LocalKubelet, flag_problems
+kubelet = LocalKubelet(sys.argv[1])
+print(kubelet.holders(), kubelet.rivals(), flag_problems({}), os.environ["GRPC_ENABLE_FORK_SUPPORT"])
+print({"grpc", "google.protobuf", "asyncio"} & set(sys.modules))
+"""
+    environment = os.environ | {"GRPC_ENABLE_FORK_SUPPORT": "1"}
+    output = subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True, env=environment)
+    assert output == "() {} () 0\nset()\n"
+
+
+@pytest.mark.parametrize("hung", [True, False])
+def test_a_kubelet_that_is_hung_or_dead_is_an_error_and_not_an_empty_node(kubelet, listen, hung):
+    (folder := kubelet.directory / "other/pod-resources").mkdir(parents=True)
+    listener = listen(folder / "kubelet.sock")
+    if not hung:
+        listener.close()
+    with pytest.raises(NodeError, match="does not list its pods"):
+        LocalKubelet(folder.parent, timeout=0.1).holders()
+
+
+def test_the_kubelets_rate_limit_is_waited_out(kubelet):
+    kubelet.pods["ml", "a"] = [{GPU: ["GPU-1"]}]
+    kubelet.refusals["List"] = [grpc.StatusCode.RESOURCE_EXHAUSTED] * 2
+    assert len(LocalKubelet(kubelet.directory).holders()) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "resource"),
+    [("nvidia-gpu.sock", GPU), ("nvidia-gpu.shared.sock", SHARED), ("nvidiaGPU-1700000000.sock", GPU)],
+)
+def test_a_live_socket_of_another_plugin_is_a_rival_and_a_stale_one_is_not(kubelet, listen, name, resource):
+    local, rival = LocalKubelet(kubelet.directory), listen(kubelet.plugin_dir / name)
+    assert local.rivals() == {resource: f"{psutil.Process().name()} (pid {os.getpid()}) at {name}"}
+    rival.close()
+    assert local.rivals() == {}
+
+
+def test_our_own_sockets_other_vendors_and_plain_files_are_no_rivals(serve, kubelet, listen):
+    serve(layout(gpu(0, whole()), gpu(1, whole("nvidia.com/nvidia-gpu"))))
+    listen(kubelet.plugin_dir / "rdma.sock")
+    (kubelet.plugin_dir / "nvidia-gpu.sock").touch()
+    assert LocalKubelet(kubelet.directory).rivals() == {}
