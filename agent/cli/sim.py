@@ -42,10 +42,8 @@ def show(node: Simulator) -> str:
     index = node.uuids.index
     lines = [f"driver {node.hardware.driver_version}, in {node.folder}"]
     for card, gpu in zip(node.hardware.cards, node.gpus(), strict=True):
-        persistence = "on" if gpu.persistence else "off"
-        lines.append(
-            f"GPU {card.index}: {card.model.name}, {gpu.condition}, {gpu.compute_mode}, persistence {persistence}"
-        )
+        modes = f"{gpu.compute_mode}, persistence {'on' if gpu.persistence else 'off'}"
+        lines.append(f"GPU {card.index}: {card.model.name}, {gpu.condition}, {modes}")
     for daemon in node.daemons():
         memory = "".join(f", {mib} MiB on ordinal {at}" for at, mib in sorted(daemon.memory_mib.items()))
         lines.append(

@@ -209,20 +209,7 @@ class Simulator:
         gpu: int | None = None,
     ) -> None:
         """Spoils the next calls of an NVML function, a control command, `start_daemon` or `server`."""
-        from agent.sim.nvml import Nvml
-
-        known = (
-            *COMMANDS,
-            "start_daemon",
-            "server",
-            *(call for call in vars(Nvml) if call.startswith("nvml")),
-        )
-        if name not in known or how not in get_args(Failure) or (times is not None and times < 1):
-            raise UsageError(
-                "bad-sim-fault",
-                f'cannot make "{name}" {how} {times} times',
-                f"choose one of {', '.join(get_args(Failure))}, at least once, for one of {', '.join(known)}",
-            )
+        _check_fault(name, how, times)
         with self._file.edit() as node:
             node.faults.append(
                 Fault(name, how, times, after, error, None if gpu is None else self._uuid(gpu))
@@ -317,3 +304,20 @@ class Simulator:
                 "no-such-sim-daemon", f"no simulated MPS daemon runs{place}", "apply an MPS profile"
             )
         return daemons
+
+
+def _check_fault(name: str, how: Failure, times: int | None) -> None:
+    from agent.sim.nvml import Nvml
+
+    ways = dict.fromkeys((*COMMANDS, "start_daemon"), get_args(Failure)) | {"server": ("fail",)}
+    for call in vars(Nvml):
+        if call.startswith("nvml"):
+            ways[call] = get_args(Failure) if call.startswith("nvmlDeviceSet") else ("fail", "hang")
+    if name not in ways:
+        raise UsageError(
+            "bad-sim-fault", f'the simulator has no call "{name}"', f"use one of {', '.join(ways)}"
+        )
+    if how not in ways[name]:
+        raise UsageError("bad-sim-fault", f'{name} cannot "{how}"', f"use {' or '.join(ways[name])}")
+    if times is not None and times < 1:
+        raise UsageError("bad-sim-fault", "a fault strikes at least once")

@@ -50,8 +50,10 @@ def compiled():
 
 
 class StandInDriver:
-    """`root` is self-contained, so it can be mounted into a container. It has the control program of driver
-    `mps` once that has been fetched, and none with `mps=None`. `memory_mib=None` is a GPU with no such figure."""
+    """`root` is self-contained, so it can be mounted into a container.
+
+    It has the control program of driver `mps` once that has been fetched, and none with `mps=None`.
+    """
 
     def __init__(
         self, folder, gpus=4, name="NVIDIA GeForce RTX 5080", memory_mib=16303, capability=(12, 0), mps="550"
@@ -105,7 +107,7 @@ class StandInDriver:
         self.describe(gpu, compute_mode=COMPUTE_MODES[mode])
 
     def add_process(self, gpu, pid, kind="compute", foreign=False):
-        """Lists a process for as long as it lives or, if `foreign` (of another PID namespace), until cleared."""
+        """Lists a process while it lives or, if `foreign` (of another PID namespace), until cleared."""
         assert kind in ("compute", "mps", "graphics")
         listed = self._read().get(f"gpu{gpu}.{kind}", "")
         self.describe(gpu, **{kind: f"{listed} {-pid if foreign else pid}"})
