@@ -48,6 +48,7 @@ class Daemon(Value, frozen=True):
     multi_user: bool = False
     shm: str | None = None
     """The agent's tmpfs, if that is its `/dev/shm`."""
+    started_by_agent: bool = False
     inspected: bool = True
     """False if its environment cannot be read, as without root."""
     limits: Limits | None = None

@@ -3,13 +3,16 @@
 import hashlib
 import itertools
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from agent.model.hardware import Card
-from agent.model.profile import Strategy
-from agent.model.settings import Placement
+from agent.model.profile import WHOLE_GPU, Strategy
+from agent.model.settings import Placement, Plugin
 from agent.model.value import Value, digest
+
+LONGEST_PIPE_DIR = 87
+"""In bytes. Past it the daemon exits with no message."""
 
 
 class Share(Value, frozen=True):
@@ -82,7 +85,7 @@ class DaemonSpec(Value, frozen=True):
 
 
 class Layout(Value, frozen=True):
-    """Everything that a profile means on this node."""
+    """Everything that a profile means on this node. With no GPUs, it means the node as it was found."""
 
     placement: Placement
     gpus: tuple[GpuLayout, ...] = ()
@@ -97,6 +100,9 @@ class Layout(Value, frozen=True):
     def shares(self) -> Iterator[tuple[Card, Share]]:
         return ((gpu.card, share) for gpu in self.gpus for share in gpu.shares)
 
+    def shares_of(self, gpu: str) -> tuple[Share, ...]:
+        return next((each.shares for each in self.gpus if each.card.uuid == gpu), ())
+
     def daemon_of(self, gpu: str) -> DaemonSpec | None:
         return next((daemon for daemon in self.daemons if gpu in daemon.gpus), None)
 
@@ -109,6 +115,19 @@ class Layout(Value, frozen=True):
         return dict(sorted(counts.items()))
 
 
-def gpu_folder(uuid: str) -> str:
-    """The folder of a GPU's own daemon. A whole UUID would take 40 of the 87 bytes that a pipe path has."""
-    return f"gpu-{hashlib.sha256(uuid.encode()).hexdigest()[:8]}"
+def gpu_pipe_dir(placement: Placement, uuid: str) -> str:
+    """Where a GPU's own daemon listens. A whole UUID would take 40 of the path's 87 bytes."""
+    return f"{placement.mps_root}/gpu-{hashlib.sha256(uuid.encode()).hexdigest()[:8]}/pipe"
+
+
+def resource_pipe_dir(placement: Placement, resource: str) -> str:
+    """Where the stock plugin looks for a resource's daemon."""
+    return f"{placement.mps_root}/{resource}/pipe"
+
+
+def possible_pipe_dirs(placement: Placement, uuids: Iterable[str]) -> list[str]:
+    """Every pipe directory that some profile could need."""
+    if placement.plugin is Plugin.STOCK:
+        return [resource_pipe_dir(placement, name) for name in (WHOLE_GPU, f"{WHOLE_GPU}.shared")]
+    single = [placement.pipe_dir] if placement.plugin is Plugin.NONE else []
+    return single + [gpu_pipe_dir(placement, uuid) for uuid in uuids]

@@ -2,9 +2,9 @@
 
 from typing import Any, ClassVar, Literal
 
-from agent.model.facts import Daemon, Stray
+from agent.model.facts import Daemon, Marker, Stray
 from agent.model.hardware import ComputeMode, Process
-from agent.model.layout import DaemonSpec, Layout
+from agent.model.layout import DaemonSpec
 from agent.model.value import Value
 
 Kind = Literal["withdraw", "mps-daemon", "compute-mode", "limits", "ready-marker", "plugin-restart"]
@@ -43,6 +43,8 @@ class SetComputeMode(Change, frozen=True, kw_only=True):
     mode: ComputeMode
     persistent: bool | None
     """None leaves persistence mode as it is."""
+    parting: bool
+    """The GPU is then no longer the agent's to look after."""
 
 
 class StartDaemon(Change, frozen=True, kw_only=True):
@@ -57,8 +59,7 @@ class SetLimits(Change, frozen=True, kw_only=True):
 
 class WriteMarker(Change, frozen=True, kw_only=True):
     kind: ClassVar[Kind] = "ready-marker"
-    layout: Layout
-    withheld: tuple[str, ...]
+    marker: Marker
 
 
 class RestoreConfig(Change, frozen=True, kw_only=True):

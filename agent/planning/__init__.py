@@ -1,1 +1,9 @@
-"""Pure functions from a profile and the facts of a node to the steps between them."""
+"""Pure functions from a `Profile` and `Facts` to a `Layout`, and from there to steps."""
+
+from agent.planning.consent import Policy
+from agent.planning.differences import differences
+from agent.planning.layouts import lay_out
+from agent.planning.planner import Plan, plan
+from agent.planning.usage import survey
+
+__all__ = ["Plan", "Policy", "differences", "lay_out", "plan", "survey"]

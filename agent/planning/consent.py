@@ -1,0 +1,73 @@
+"""Decides whose work a plan would disturb, and whether the policy allows that."""
+
+from collections.abc import Collection, Sequence
+
+from agent.model.facts import Facts
+from agent.model.hardware import Process
+from agent.model.layout import Layout
+from agent.model.problems import Problem
+from agent.model.steps import GpuStep, StopDaemon
+from agent.model.value import Value, replace
+from agent.planning import obstacles
+from agent.planning.offers import delisted
+from agent.planning.usage import Usage, survey
+
+
+class Policy(Value, frozen=True):
+    force: bool = False
+    ignore_process: tuple[str, ...] = ()
+
+
+class Conflicts(Value, frozen=True):
+    gpus: frozenset[str]
+    """The GPUs whose users are in the way."""
+    problems: tuple[Problem, ...]
+    victims: tuple[Process, ...]
+    """The processes that `force` consents to ending."""
+
+
+def conflicts(
+    layout: Layout,
+    in_force: Layout,
+    facts: Facts,
+    policy: Policy,
+    changes: Sequence[GpuStep],
+    changing: Collection[str],
+) -> Conflicts:
+    disrupted = {gpu for step in changes if step.disruptive for gpu in step.gpus}
+    disrupted |= {g.card.uuid for g in facts.gpus if g.trouble == "unreadable" and g.card.uuid in changing}
+    stopping = {gpu for step in changes if isinstance(step, StopDaemon) for gpu in step.gpus}
+    under_mps = {gpu for spec in layout.daemons for gpu in spec.gpus}
+    losers = delisted(layout, in_force, facts)
+    everyone = survey(facts, ())
+    strays = {stray.process.pid for stray in facts.strays}
+
+    victims: list[Process] = []
+    busy: dict[str, tuple[str, ...]] = {}
+    invaded: list[Problem] = []
+    in_the_way = set()
+    for uuid, usage in survey(facts, policy.ignore_process).items():
+        if uuid in stopping:
+            # A client that the user ignores still cannot outlive its daemon.
+            usage = replace(usage, clients=everyone[uuid].clients)
+        if uuid not in disrupted:
+            outsiders = usage.outsiders if uuid in under_mps else ()
+            usage = Usage(outsiders=outsiders, holders=tuple(h for h in usage.holders if h in losers))
+        if policy.force:
+            victims += filter(_can_end, usage.clients + usage.outsiders)
+            left = (p for p in usage.outsiders if not _can_end(p) and p.pid not in strays)
+            usage = Usage(outsiders=tuple(left) if uuid in under_mps else ())
+        if not usage.users:
+            continue
+        in_the_way.add(uuid)
+        if uuid in disrupted or usage.holders:
+            busy[uuid] = usage.users
+        else:
+            invaded.append(obstacles.outside(facts, uuid, usage.users))
+    problems = (*obstacles.busy(facts, busy), *invaded)
+    return Conflicts(frozenset(in_the_way), problems, tuple({p.pid: p for p in victims}.values()))
+
+
+def _can_end(process: Process) -> bool:
+    """Not a pid from another namespace, and not an MPS server, which may be another owner's."""
+    return process.started is not None and not process.name.startswith("nvidia-cuda-mps")

@@ -1,0 +1,101 @@
+"""The devices that a node can offer, and which of them an entry selects."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from agent.model.hardware import Card, MigInstance
+from agent.model.problems import Problem, UnfitError, warning
+from agent.model.profile import WHOLE_GPU, Entry, Strategy
+from agent.model.value import Value
+
+
+class Device(Value, frozen=True):
+    """A GPU or a MIG instance, under the name that it has when it is not shared."""
+
+    resource: str
+    card: Card
+    instance: MigInstance | None = None
+
+    @property
+    def uuid(self) -> str:
+        return (self.instance or self.card).uuid
+
+    @property
+    def names(self) -> set[str]:
+        """What `devices` may call it. A GPU's names stand for all of its instances."""
+        index = f"{self.card.index}:{self.instance.index}" if self.instance else str(self.card.index)
+        return {index, self.uuid.lower(), str(self.card.index), self.card.uuid.lower()}
+
+    def __str__(self) -> str:
+        return f"GPU {self.card.index}" + (f":{self.instance.index}" if self.instance else "")
+
+
+def devices_of(cards: Sequence[Card], mig_strategy: str, warnings: list[Problem]) -> list[Device]:
+    devices = []
+    for card in cards:
+        if card.mig is None or mig_strategy == "none":
+            devices += [Device(WHOLE_GPU, card)] * card.identified
+        else:
+            devices += [Device(_mig_resource(part, mig_strategy), card, part) for part in card.mig]
+        if card.mig is not None and mig_strategy == "none":
+            message = f"GPU {card.index} has MIG enabled, so CUDA cannot use it as the whole GPU on offer"
+            warnings.append(warning("mig-ignored", message, "set flags.migStrategy to single or mixed"))
+        elif card.mig == ():
+            message = f"GPU {card.index} has MIG enabled and no instances, so nothing of it is offered"
+            warnings.append(warning("mig-empty", message, "create instances with nvidia-smi or mig-parted"))
+    return devices
+
+
+def _mig_resource(instance: MigInstance, mig_strategy: str) -> str:
+    return WHOLE_GPU if mig_strategy == "single" else f"nvidia.com/mig-{instance.profile.replace('+', '.')}"
+
+
+def select(entry: Entry, devices: list[Device], cards: Sequence[Card], warnings: list[Problem]) -> list[Device]:
+    if entry.product and not any(_is_product(card, entry.product) for card in cards):
+        return []
+    chosen = [device for device in devices if _is_product(device.card, entry.product or "*")]
+    if isinstance(entry.devices, tuple):
+        _check_names(entry.devices, cards)
+        chosen = [device for device in chosen if device.names & {name.lower() for name in entry.devices}]
+    # Under `mixed`, "all of nvidia.com/gpu" passes over MIG-enabled GPUs; naming one does not.
+    named = chosen if isinstance(entry.devices, tuple) else []
+    chosen = [device for device in chosen if device.resource == entry.name]
+    if isinstance(entry.devices, int):
+        if 0 < len(chosen) < entry.devices:
+            message = f"{entry.advertised_as} asks for {entry.devices} devices, and gets the {len(chosen)} here"
+            warnings.append(warning("too-few-devices", message))
+        chosen = chosen[: entry.devices]
+    if entry.strategy is Strategy.MPS:
+        _refuse_mig(chosen + named)
+    if not chosen:
+        offered = ", ".join(sorted({device.resource for device in devices})) or "nothing"
+        message = f"the {entry.strategy} entry for {entry.name} selects no device, so it shares nothing"
+        warnings.append(warning("selects-nothing", message, f"this node has {offered}"))
+    return chosen
+
+
+def _is_product(card: Card, pattern: str) -> bool:
+    # The label nvidia.com/gpu.product, where people copy the name from, has hyphens for blanks.
+    return fnmatchcase(card.name.lower().replace(" ", "-"), pattern.lower().replace(" ", "-"))
+
+
+def _check_names(names: Sequence[str], cards: Sequence[Card]) -> None:
+    known = {name for card in cards for part in (None, *(card.mig or ())) for name in Device("", card, part).names}
+    a_uuid_is_missing = not all(card.identified for card in cards)
+    for name in names:
+        if name.lower() not in known and not (a_uuid_is_missing and not name.isdigit()):
+            raise UnfitError(
+                "no-such-device",
+                f'devices names "{name}", which this node does not have',
+                f"its GPUs are {', '.join(f'{card.index} ({card.uuid})' for card in cards)}",
+            )
+
+
+def _refuse_mig(devices: list[Device]) -> None:
+    for device in devices:
+        if device.card.mig is not None:
+            raise UnfitError(
+                "mps-on-mig",
+                f"GPU {device.card.index} has MIG enabled, and MPS cannot share it",
+                "time-slice its instances, or leave it out with `devices` or `product`",
+            )

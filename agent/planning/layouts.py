@@ -1,0 +1,103 @@
+"""Lays a profile out on a node's GPUs."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+
+from agent.model.hardware import Card
+from agent.model.layout import (
+    LONGEST_PIPE_DIR,
+    DaemonSpec,
+    GpuLayout,
+    Layout,
+    Limits,
+    Share,
+    gpu_pipe_dir,
+    resource_pipe_dir,
+)
+from agent.model.problems import Problem, UnfitError
+from agent.model.profile import Entry, Profile, Strategy
+from agent.model.settings import Placement, Plugin
+from agent.planning import stock
+from agent.planning.devices import Device, devices_of, select
+from agent.planning.shares import check_mps_capacity, check_names, shares_of
+
+MOST_ORDINALS = 32
+FIRST_MULTI_USER_DRIVER = 555
+
+
+def lay_out(
+    profile: Profile, cards: Sequence[Card], placement: Placement, driver_version: str | None
+) -> tuple[Layout, tuple[Problem, ...]]:
+    """The layout and its warnings. Raises `UnfitError` if this node, or its plugin, cannot carry it out."""
+    warnings: list[Problem] = []
+    major = re.match(r"\d+", driver_version or "")
+    driver = int(major[0]) if major else 0
+    cut = _cut(profile, cards, warnings)
+    config = None
+    if placement.plugin is Plugin.STOCK:
+        cut = [(device, [stock.as_offered(device, share) for share in shares]) for device, shares in cut]
+        config = stock.config_for(profile, cut, placement, warnings)
+    elif placement.plugin is Plugin.BUILTIN:
+        config = {key: profile.content[key] for key in ("flags", "imex") if key in profile.content}
+
+    by_gpu: dict[str, list[Share]] = defaultdict(list)
+    for device, shares in cut:
+        by_gpu[device.card.uuid] += shares
+    gpus = tuple(GpuLayout(card, tuple(by_gpu[card.uuid])) for card in cards)
+    check_names(gpus, warnings)
+    mps = [gpu for gpu in gpus if Strategy.MPS in gpu.strategies]
+    for gpu in mps:
+        check_mps_capacity(gpu, driver, warnings)
+    if mps and profile.multi_user and driver < FIRST_MULTI_USER_DRIVER:
+        message = f"multiUser needs driver {FIRST_MULTI_USER_DRIVER} or later, and this node has {driver_version}"
+        raise UnfitError("multi-user-unsupported", message, "remove multiUser, or upgrade the driver")
+
+    groups = _group(mps, sum(card.identified for card in cards), placement)
+    shm = None if placement.plugin is Plugin.NONE else str(placement.shm)
+    daemons = tuple(_daemon(pipe_dir, group, profile.multi_user, shm) for pipe_dir, group in groups.items())
+    return Layout(placement, gpus, daemons, config), tuple(dict.fromkeys(warnings))
+
+
+def _cut(profile: Profile, cards: Sequence[Card], warnings: list[Problem]) -> list[tuple[Device, list[Share]]]:
+    devices = devices_of(cards, profile.mig_strategy, warnings)
+    entries: dict[str, list[Entry]] = defaultdict(list)
+    for entry in profile.entries:
+        for device in select(entry, devices, cards, warnings):
+            entries[device.uuid].append(entry)
+    return [(device, shares_of(device, entries[device.uuid], warnings)) for device in devices]
+
+
+def _group(mps: list[GpuLayout], gpu_count: int, placement: Placement) -> dict[str, list[GpuLayout]]:
+    """The GPUs of each daemon, by its pipe directory."""
+    if mps and placement.plugin is Plugin.STOCK:
+        return {resource_pipe_dir(placement, mps[0].shares[0].resource): mps}
+    # A daemon has a memory limit for each GPU, and one thread limit for all of them.
+    enforces_all = (
+        0 < len(mps) == gpu_count <= MOST_ORDINALS
+        and all(len({share.memory_mib for share in gpu.shares}) == 1 for gpu in mps)
+        and len({share.thread_percent for gpu in mps for share in gpu.shares}) == 1
+        and not any(share.memory_gb for gpu in mps for share in gpu.shares)
+    )
+    if enforces_all and placement.plugin is Plugin.NONE:
+        return {placement.pipe_dir: mps}
+    return {gpu_pipe_dir(placement, gpu.card.uuid): [gpu] for gpu in mps}
+
+
+def _daemon(pipe_dir: str, gpus: list[GpuLayout], multi_user: bool, shm: str | None) -> DaemonSpec:
+    if (length := len(os.fsencode(pipe_dir))) > LONGEST_PIPE_DIR:
+        message = f"the pipe directory {pipe_dir} is {length} bytes long, and MPS takes {LONGEST_PIPE_DIR}"
+        raise UnfitError("pipe-dir-too-long", message, "choose a shorter --mps-root or --pipe-dir")
+    if len(gpus) > MOST_ORDINALS:
+        message = f"one MPS daemon can limit {MOST_ORDINALS} GPUs, and the stock plugin needs one for {len(gpus)}"
+        raise UnfitError("plugin-cannot-offer", message, "use --plugin builtin")
+    # Slices set no default, so that the free ones can be recut while others are in use.
+    threads = max(100 if s.memory_gb else s.thread_percent or 100 for gpu in gpus for s in gpu.shares)
+    limits = Limits(tuple(_largest_memory(gpu.shares) for gpu in gpus), float(threads))
+    return DaemonSpec(pipe_dir, tuple(gpu.card.uuid for gpu in gpus), limits, multi_user, shm)
+
+
+def _largest_memory(shares: Sequence[Share]) -> int | None:
+    sizes = [share.memory_mib for share in shares if share.memory_mib and not share.memory_gb]
+    return max(sizes) if len(sizes) == len(shares) else None

@@ -1,0 +1,137 @@
+"""Compares a layout with the facts, and lists the missing steps in their safe order.
+
+A change of layout is made whole or not at all. Restoring the layout in force repairs every GPU that can be
+repaired, and withholds the marker while any cannot.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+from agent.model.facts import Facts
+from agent.model.hardware import Process
+from agent.model.layout import Layout
+from agent.model.problems import Problem
+from agent.model.steps import ClosingStep, EndStray, GpuStep, SetLimits, StartDaemon, Step, StopDaemon, Withdraw
+from agent.model.value import Value, replace
+from agent.planning import daemons, obstacles, offers
+from agent.planning.consent import Policy, conflicts
+from agent.planning.modes import mode_steps, needed_mode
+from agent.planning.usage import is_idle
+from agent.planning.words import gpu_names
+
+
+class Plan(Value, frozen=True):
+    steps: tuple[Step, ...] = ()
+    held_back: bool = False
+    """None of the steps may be taken yet."""
+    blockers: tuple[Problem, ...] = ()
+    failures: tuple[Problem, ...] = ()
+    warnings: tuple[Problem, ...] = ()
+    contested: bool = False
+    """Another owner has something that the layout needs."""
+    awaited: frozenset[str] = frozenset()
+    """The GPUs whose users are in the way."""
+    intact: frozenset[str] = frozenset()
+    """The GPUs that already have their part of the layout."""
+    verified: frozenset[str] = frozenset()
+    """Those of them that can take new work."""
+
+
+def plan(layout: Layout, in_force: Layout, facts: Facts, policy: Policy) -> Plan:
+    """The way from `facts` to `layout`. `in_force` is last-good's layout, or an empty one."""
+    uuids = [gpu.card.uuid for gpu in facts.gpus]
+    changing = {uuid for uuid in uuids if _duty(layout, uuid) != _duty(in_force, uuid)}
+    changes = _gpu_steps(layout, facts, changing, policy.force)
+    found = conflicts(layout, in_force, facts, policy, changes, changing)
+    owners = tuple(obstacles.other_owners(layout, facts))
+    replaced = {step.daemon.pipe_dir for step in changes if isinstance(step, StopDaemon) and step.force}
+    silent = [d for d in daemons.working_daemons(facts) if d.silence and d.pipe_dir not in replaced]
+    unproven = {
+        gpu
+        for spec in layout.daemons
+        if any(d.pipe_dir == spec.pipe_dir for d in silent) and not daemons.is_verified(spec, facts)
+        for gpu in spec.gpus
+    }
+    intact = set(uuids) - _gpus(changes) - unproven - set(offers.marker_for(layout, facts).withheld)
+    hung = {gpu for daemon in silent if daemon.silence == "hung" for gpu in facts.gpus_of(daemon)}
+
+    restoring = bool(layout.gpus) and layout == in_force
+    attainable = not (restoring and (owners or found.gpus or unproven))
+    if not attainable:
+        stuck = _gpus(step for step in changes if step.disruptive and found.gpus.intersection(step.gpus))
+        changes = [] if owners else [step for step in changes if stuck.isdisjoint(step.gpus)]
+    return Plan(
+        steps=tuple(_framed(changes, layout, in_force, facts, found.victims, attainable)),
+        held_back=not restoring and bool(owners or found.gpus or silent),
+        blockers=owners + found.problems,
+        failures=tuple(map(obstacles.silence, silent)),
+        warnings=tuple(daemons.daemon_warnings(layout, facts)),
+        contested=bool(owners),
+        awaited=found.gpus,
+        intact=frozenset(intact),
+        verified=frozenset(() if owners else intact - found.gpus - hung),
+    )
+
+
+def _duty(layout: Layout, uuid: str) -> object:
+    """All that running work can feel of a layout: the GPU's mode, its daemon and its limits."""
+    return needed_mode(layout, uuid), layout.daemon_of(uuid)
+
+
+def _gpus(steps: Iterable[Step]) -> set[str]:
+    return {gpu for step in steps for gpu in step.gpus}
+
+
+def _gpu_steps(layout: Layout, facts: Facts, changing: Collection[str], force: bool) -> list[GpuStep]:
+    stops = list(daemons.stop_steps(layout, facts, force))
+    starts = list(daemons.start_steps(layout, facts, {stop.daemon.pipe_dir for stop in stops}, changing))
+    return [
+        *_stray_steps(layout, facts, changing, force),
+        *stops,
+        *mode_steps(layout, facts, changing),
+        *(step for step in starts if isinstance(step, StartDaemon)),
+        *(step for step in starts if isinstance(step, SetLimits)),
+    ]
+
+
+def _stray_steps(layout: Layout, facts: Facts, changing: Collection[str], force: bool) -> Iterator[EndStray]:
+    for stray in facts.strays:
+        gpus, idle = facts.gpus_of(stray), is_idle(stray, facts)
+        if idle or (force and any(gpu in changing or layout.daemon_of(gpu) for gpu in gpus)):
+            before = f"orphaned, pid {stray.process.pid}"
+            yield EndStray(
+                gpus=gpus, target=stray.pipe_dir, before=before, after="ended", disruptive=not idle, stray=stray
+            )
+
+
+def _framed(
+    changes: Sequence[GpuStep],
+    layout: Layout,
+    in_force: Layout,
+    facts: Facts,
+    victims: tuple[Process, ...],
+    attainable: bool,
+) -> Iterator[Step]:
+    """Puts the withdrawal before the changes, and the new offer after them."""
+    offered = facts.marker.layout if facts.marker and facts.marker.layout == layout else in_force
+    reoffered = [g.card.uuid for g in facts.gpus if layout.shares_of(g.card.uuid) != offered.shares_of(g.card.uuid)]
+    touched = _gpus(changes) | set(reoffered)
+    # A marker from before the agent's first change is somebody else's until the agent writes its own.
+    marked = facts.marked and bool(layout.gpus or facts.record.mps_root)
+    untrue = marked and not (layout.gpus and attainable)
+    withdrawn = bool(victims or untrue or (touched and (marked or facts.record.offered)))
+    if withdrawn:
+        gpus = tuple(gpu.card.uuid for gpu in facts.gpus if gpu.card.uuid in touched or not touched)
+        yield Withdraw(
+            gpus=gpus,
+            target=gpu_names(facts, gpus),
+            before="on offer" if marked or not victims else "in use",
+            after="withdrawn" + (f", ending {', '.join(map(str, victims))}" if victims else ""),
+            disruptive=bool(victims),
+            victims=victims,
+        )
+    yield from changes
+    if attainable:
+        closing: list[ClosingStep] = list(offers.closing_steps(layout, in_force, facts, withdrawn, reoffered))
+        if closing and offers.delisted(layout, in_force, facts):
+            closing[-1] = replace(closing[-1], disruptive=True)
+        yield from closing
