@@ -27,7 +27,9 @@ def fits(daemon: Daemon, spec: DaemonSpec, facts: Facts) -> bool:
     if running != tuple(gpu for gpu in spec.gpus if gpu in running or gpu not in lost):
         return False
     # With no list of devices, which GPU an ordinal means is unknown, and that must not matter.
-    ordinals_hold = daemon.devices == running or (daemon.devices is None and len(set(spec.limits.memory_mib)) == 1)
+    ordinals_hold = daemon.devices == running or (
+        daemon.devices is None and len(set(spec.limits.memory_mib)) == 1
+    )
     shm_holds = daemon.shm == spec.shm or not daemon.started_by_agent
     return ordinals_hold and shm_holds and daemon.multi_user == spec.multi_user
 
@@ -64,7 +66,12 @@ def start_steps(
         if daemon is None:
             after = f"running on {gpu_names(facts, spec.gpus)}"
             yield StartDaemon(
-                gpus=spec.gpus, target=spec.pipe_dir, before="absent", after=after, disruptive=disruptive, spec=spec
+                gpus=spec.gpus,
+                target=spec.pipe_dir,
+                before="absent",
+                after=after,
+                disruptive=disruptive,
+                spec=spec,
             )
         else:
             spec = wanted.on(tuple(gpu for gpu in wanted.gpus if gpu in facts.gpus_of(daemon)))
@@ -108,7 +115,9 @@ def is_verified(spec: DaemonSpec, facts: Facts) -> bool:
     """Whether the daemon that is running now has taken these limits, even if it does not answer today."""
     daemon = facts.daemon_in(spec.pipe_dir)
     receipt = daemon and facts.receipt_of(daemon)
-    return bool(receipt and set(receipt.gpus) <= set(spec.gpus) and receipt.limits == spec.on(receipt.gpus).limits)
+    return bool(
+        receipt and set(receipt.gpus) <= set(spec.gpus) and receipt.limits == spec.on(receipt.gpus).limits
+    )
 
 
 def daemon_warnings(layout: Layout, facts: Facts) -> Iterator[Problem]:
@@ -118,10 +127,14 @@ def daemon_warnings(layout: Layout, facts: Facts) -> Iterator[Problem]:
             continue
         if spec.shm and daemon.inspected and not daemon.started_by_agent and not daemon.shm:
             message = f"the daemon in {spec.pipe_dir} was started by hand, without {spec.shm} as its /dev/shm"
-            yield warning("daemon-without-shm", message, "pods may fail to reach it; stop it, and apply again")
+            yield warning(
+                "daemon-without-shm", message, "pods may fail to reach it; stop it, and apply again"
+            )
         if clients := [client for server in _behind(daemon, facts) for client in server.clients or ()]:
             message = f"{', '.join(map(str, clients))} may have connected while other limits were in force"
-            yield warning("clients-predate-limits", message, "a client keeps its limits until it is restarted")
+            yield warning(
+                "clients-predate-limits", message, "a client keeps its limits until it is restarted"
+            )
     if layout.daemons and facts.other_daemons:
         message = f"another MPS daemon runs on this node: {', '.join(map(str, facts.other_daemons))}"
         yield warning("other-daemon", message, "its clients and the agent's cannot use the same GPU")

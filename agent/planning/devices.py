@@ -50,7 +50,9 @@ def _mig_resource(instance: MigInstance, mig_strategy: str) -> str:
     return WHOLE_GPU if mig_strategy == "single" else f"nvidia.com/mig-{instance.profile.replace('+', '.')}"
 
 
-def select(entry: Entry, devices: list[Device], cards: Sequence[Card], warnings: list[Problem]) -> list[Device]:
+def select(
+    entry: Entry, devices: list[Device], cards: Sequence[Card], warnings: list[Problem]
+) -> list[Device]:
     if entry.product and not any(_is_product(card, entry.product) for card in cards):
         return []
     chosen = [device for device in devices if _is_product(device.card, entry.product or "*")]
@@ -62,7 +64,9 @@ def select(entry: Entry, devices: list[Device], cards: Sequence[Card], warnings:
     chosen = [device for device in chosen if device.resource == entry.name]
     if isinstance(entry.devices, int):
         if 0 < len(chosen) < entry.devices:
-            message = f"{entry.advertised_as} asks for {entry.devices} devices, and gets the {len(chosen)} here"
+            message = (
+                f"{entry.advertised_as} asks for {entry.devices} devices, and gets the {len(chosen)} here"
+            )
             warnings.append(warning("too-few-devices", message))
         chosen = chosen[: entry.devices]
     if entry.strategy is Strategy.MPS:
@@ -80,7 +84,9 @@ def _is_product(card: Card, pattern: str) -> bool:
 
 
 def _check_names(names: Sequence[str], cards: Sequence[Card]) -> None:
-    known = {name for card in cards for part in (None, *(card.mig or ())) for name in Device("", card, part).names}
+    known = {
+        name for card in cards for part in (None, *(card.mig or ())) for name in Device("", card, part).names
+    }
     a_uuid_is_missing = not all(card.identified for card in cards)
     for name in names:
         if name.lower() not in known and not (a_uuid_is_missing and not name.isdigit()):

@@ -51,7 +51,9 @@ def lay_out(
     for gpu in mps:
         check_mps_capacity(gpu, driver, warnings)
     if mps and profile.multi_user and driver < FIRST_MULTI_USER_DRIVER:
-        message = f"multiUser needs driver {FIRST_MULTI_USER_DRIVER} or later, and this node has {driver_version}"
+        message = (
+            f"multiUser needs driver {FIRST_MULTI_USER_DRIVER} or later, and this node has {driver_version}"
+        )
         raise UnfitError("multi-user-unsupported", message, "remove multiUser, or upgrade the driver")
 
     groups = _group(mps, sum(card.identified for card in cards), placement)
@@ -60,7 +62,9 @@ def lay_out(
     return Layout(placement, gpus, daemons, config), tuple(dict.fromkeys(warnings))
 
 
-def _cut(profile: Profile, cards: Sequence[Card], warnings: list[Problem]) -> list[tuple[Device, list[Share]]]:
+def _cut(
+    profile: Profile, cards: Sequence[Card], warnings: list[Problem]
+) -> list[tuple[Device, list[Share]]]:
     devices = devices_of(cards, profile.mig_strategy, warnings)
     entries: dict[str, list[Entry]] = defaultdict(list)
     for entry in profile.entries:
@@ -90,7 +94,9 @@ def _daemon(pipe_dir: str, gpus: list[GpuLayout], multi_user: bool, shm: str | N
         message = f"the pipe directory {pipe_dir} is {length} bytes long, and MPS takes {LONGEST_PIPE_DIR}"
         raise UnfitError("pipe-dir-too-long", message, "choose a shorter --mps-root or --pipe-dir")
     if len(gpus) > MOST_ORDINALS:
-        message = f"one MPS daemon can limit {MOST_ORDINALS} GPUs, and the stock plugin needs one for {len(gpus)}"
+        message = (
+            f"one MPS daemon can limit {MOST_ORDINALS} GPUs, and the stock plugin needs one for {len(gpus)}"
+        )
         raise UnfitError("plugin-cannot-offer", message, "use --plugin builtin")
     # Slices set no default, so that the free ones can be recut while others are in use.
     threads = max(100 if s.memory_gb else s.thread_percent or 100 for gpu in gpus for s in gpu.shares)

@@ -28,7 +28,9 @@ def mode_steps(layout: Layout, facts: Facts, changing: Collection[str]) -> Itera
         mode = needed or facts.record.found_modes.get(uuid, gpu.compute_mode)
         ours = uuid in facts.record.made_persistent
         # Without persistence, any mode but the default lapses when the GPU's last user exits.
-        must_last = layout.gpus and mode != ComputeMode.DEFAULT and (needed or ours or mode != gpu.compute_mode)
+        must_last = (
+            layout.gpus and mode != ComputeMode.DEFAULT and (needed or ours or mode != gpu.compute_mode)
+        )
         persistent = True if must_last else False if ours else None
         if gpu.persistent in (None, persistent):
             persistent = None

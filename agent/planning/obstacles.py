@@ -18,7 +18,9 @@ def other_owners(layout: Layout, facts: Facts) -> Iterator[Problem]:
         daemon = facts.daemon_in(spec.pipe_dir)
         if daemon and not facts.is_ours(daemon):
             message = f"an MPS daemon that the agent did not start, {daemon.process}, owns {spec.pipe_dir}"
-            yield error("another-owner", message, "stop it, or whatever started it; or choose another directory")
+            yield error(
+                "another-owner", message, "stop it, or whatever started it; or choose another directory"
+            )
         elif spec.pipe_dir in facts.untrusted:
             yield facts.untrusted[spec.pipe_dir]
     if layout.gpus and layout.placement.plugin is Plugin.BUILTIN:
@@ -33,7 +35,9 @@ def silence(daemon: Daemon) -> Problem:
     if daemon.silence == "hung":
         fix = "it was not restarted, since it may have clients; --on-busy force replaces it"
         return error("daemon-hung", f"{name} does not answer", fix)
-    return error("daemon-unavailable", f"{name} dropped every call", "end the program that holds its connection")
+    return error(
+        "daemon-unavailable", f"{name} dropped every call", "end the program that holds its connection"
+    )
 
 
 def busy(facts: Facts, users: Mapping[str, Sequence[str]]) -> Iterator[Problem]:

@@ -19,7 +19,8 @@ def marker_for(layout: Layout, facts: Facts) -> Marker:
     withheld = tuple(
         gpu.card.uuid
         for gpu in facts.gpus
-        if gpu.trouble == "lost" or (gpu.trouble and not (old and stands and gpu.card.uuid not in old.withheld))
+        if gpu.trouble == "lost"
+        or (gpu.trouble and not (old and stands and gpu.card.uuid not in old.withheld))
     )
     daemons = tuple(
         MarkedDaemon(spec.pipe_dir, daemon.process.pid, daemon.process.started, facts.gpus_of(daemon))
@@ -36,7 +37,9 @@ def delisted(layout: Layout, in_force: Layout, facts: Facts) -> list[Holder]:
         return []
     kept = _listed(layout, held)
     listed = _listed(in_force, held) if in_force.gpus or not layout.gpus else None
-    return [h for h in held if (h.resource, h.id) not in kept and (listed is None or (h.resource, h.id) in listed)]
+    return [
+        h for h in held if (h.resource, h.id) not in kept and (listed is None or (h.resource, h.id) in listed)
+    ]
 
 
 def _listed(layout: Layout, holders: list[Holder]) -> set[tuple[str, str]]:
@@ -55,12 +58,17 @@ def closing_steps(
     everything = tuple(gpu.card.uuid for gpu in layout.gpus if gpu.card.identified)
     if layout.gpus and ((marker := marker_for(layout, facts)) != facts.marker or withdrawn):
         before = "stale" if facts.marked and not withdrawn else "absent"
-        yield WriteMarker(gpus=everything, target=str(placement.marker), before=before, after="ready", marker=marker)
+        yield WriteMarker(
+            gpus=everything, target=str(placement.marker), before=before, after="ready", marker=marker
+        )
 
     path = placement.plugin_config if layout.gpus and placement.plugin is Plugin.STOCK else None
     if record.published and record.published.path != path:
         yield RestoreConfig(
-            gpus=tuple(gpus), target=record.published.path, before=offer_text(in_force), after="as it was found"
+            gpus=tuple(gpus),
+            target=record.published.path,
+            before=offer_text(in_force),
+            after="as it was found",
         )
     before = offer_text(in_force) if in_force.gpus else "as found"
     if path and layout.plugin_config:
@@ -68,14 +76,25 @@ def closing_steps(
         loaded = record.published and record.published.path == path and record.published.loaded
         if (facts.published, loaded) != (wanted, wanted):
             if in_force.plugin_config == layout.plugin_config:
-                before = "not reloaded" if facts.published == wanted else "edited" if facts.published else "absent"
+                before = (
+                    "not reloaded" if facts.published == wanted else "edited" if facts.published else "absent"
+                )
             after = offer_text(layout)
             yield PublishConfig(
-                gpus=everything, target=path, before=before, after=after, path=path, config=layout.plugin_config
+                gpus=everything,
+                target=path,
+                before=before,
+                after=after,
+                path=path,
+                config=layout.plugin_config,
             )
     if layout.gpus and placement.plugin is Plugin.BUILTIN and record.offered != layout.digest:
         yield SwapDevices(
-            gpus=tuple(gpus), target="built-in plugin", before=before, after=offer_text(layout), digest=layout.digest
+            gpus=tuple(gpus),
+            target="built-in plugin",
+            before=before,
+            after=offer_text(layout),
+            digest=layout.digest,
         )
     if not layout.gpus and (record.made or record.mounted):
         yield RemoveFiles(gpus=(), target="the daemons' directories", before="present", after="removed")

@@ -10,7 +10,16 @@ from agent.model.facts import Facts
 from agent.model.hardware import Process
 from agent.model.layout import Layout
 from agent.model.problems import Problem
-from agent.model.steps import ClosingStep, EndStray, GpuStep, SetLimits, StartDaemon, Step, StopDaemon, Withdraw
+from agent.model.steps import (
+    ClosingStep,
+    EndStray,
+    GpuStep,
+    SetLimits,
+    StartDaemon,
+    Step,
+    StopDaemon,
+    Withdraw,
+)
 from agent.model.value import Value, replace
 from agent.planning import daemons, obstacles, offers
 from agent.planning.consent import Policy, conflicts
@@ -99,7 +108,12 @@ def _stray_steps(layout: Layout, facts: Facts, changing: Collection[str], force:
         if idle or (force and any(gpu in changing or layout.daemon_of(gpu) for gpu in gpus)):
             before = f"orphaned, pid {stray.process.pid}"
             yield EndStray(
-                gpus=gpus, target=stray.pipe_dir, before=before, after="ended", disruptive=not idle, stray=stray
+                gpus=gpus,
+                target=stray.pipe_dir,
+                before=before,
+                after="ended",
+                disruptive=not idle,
+                stray=stray,
             )
 
 
@@ -113,7 +127,9 @@ def _framed(
 ) -> Iterator[Step]:
     """Puts the withdrawal before the changes, and the new offer after them."""
     offered = facts.marker.layout if facts.marker and facts.marker.layout == layout else in_force
-    reoffered = [g.card.uuid for g in facts.gpus if layout.shares_of(g.card.uuid) != offered.shares_of(g.card.uuid)]
+    reoffered = [
+        g.card.uuid for g in facts.gpus if layout.shares_of(g.card.uuid) != offered.shares_of(g.card.uuid)
+    ]
     touched = _gpus(changes) | set(reoffered)
     # A marker from before the agent's first change is somebody else's until the agent writes its own.
     marked = facts.marked and bool(layout.gpus or facts.record.mps_root)

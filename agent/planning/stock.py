@@ -13,7 +13,9 @@ from agent.planning.devices import Device
 
 
 def _unfit(reason: str) -> UnfitError:
-    return UnfitError("plugin-cannot-offer", f"the stock plugin cannot offer {reason}", "use --plugin builtin")
+    return UnfitError(
+        "plugin-cannot-offer", f"the stock plugin cannot offer {reason}", "use --plugin builtin"
+    )
 
 
 def as_offered(device: Device, share: Share) -> Share:
@@ -36,7 +38,9 @@ def config_for(
     shared = {name: share for name, share in _one_share_each(cut).items() if share.strategy != Strategy.WHOLE}
     if not shared:
         return config
-    blocks = {(share.strategy, share.resource != name, share.single_request) for name, share in shared.items()}
+    blocks = {
+        (share.strategy, share.resource != name, share.single_request) for name, share in shared.items()
+    }
     if len(blocks) > 1:
         raise _unfit("resources that differ in strategy, renaming or failRequestsGreaterThanOne")
     strategy, renamed, single_request = blocks.pop()
@@ -51,8 +55,12 @@ def config_for(
         raise _unfit("MPS under migStrategy mixed")
     flags = {"mpsRoot": placement.mps_root} | config.get("flags", {})
     if flags["mpsRoot"].rstrip("/") != placement.mps_root:
-        message = f"flags.mpsRoot sends pods to {flags['mpsRoot']}, and the daemons are in {placement.mps_root}"
-        warnings.append(warning("mps-root-differs", message, "unless both are one directory, remove the flag"))
+        message = (
+            f"flags.mpsRoot sends pods to {flags['mpsRoot']}, and the daemons are in {placement.mps_root}"
+        )
+        warnings.append(
+            warning("mps-root-differs", message, "unless both are one directory, remove the flag")
+        )
     return config | {"flags": flags, "sharing": {"mps": block}}
 
 

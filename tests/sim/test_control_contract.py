@@ -175,12 +175,10 @@ def test_a_bad_percentage_echoes_the_old_one(mps):
 
 
 def test_memory_reads_back_in_whole_gibibytes_and_junk_clears_it(mps):
-    cases = {
-        **{"1M": "1M", "1023M": "1023M", "1024M": "1G", "2047M": "1G", "4075M": "3G", "4096M": "4G"},
-        **{"3g": "3G", "5GB": "5G", "7Gi": "7G", "600MB": "600M", "8": "8M"},
-        **{"1.5G": "1M", "1T": "1M", "2048K": "2G", "-1G": "17179869183G"},
-        **dict.fromkeys(["0", "0M", "abc", ""], ""),
-    }
+    rounded = {"1M": "1M", "1023M": "1023M", "1024M": "1G", "2047M": "1G", "4075M": "3G", "4096M": "4G"}
+    spelled = {"3g": "3G", "5GB": "5G", "7Gi": "7G", "600MB": "600M", "8": "8M"}
+    misread = {"1.5G": "1M", "1T": "1M", "2048K": "2G", "-1G": "17179869183G"}
+    cases = rounded | spelled | misread | dict.fromkeys(["0", "0M", "abc", ""], "")
     mps.start()
 
     read = replies(mps, [(f"{SET_MEMORY} 1 9G", f"{SET_MEMORY} 1 {size}", f"{MEMORY} 1") for size in cases])
