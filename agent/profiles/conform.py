@@ -11,8 +11,11 @@ from typing import Any, Literal
 
 from agent.model.problems import Problem
 from agent.model.schemas import schema
+from agent.profiles.text import InputError
 from agent.profiles.tree import TEMPLATE_KEY, Node
 from agent.profiles.wording import closest, listing, placeholder_advice, quote, shorten, suggestion
+
+MAX_PROFILE_VALUES = 10_000
 
 KeyPath = tuple[str | int, ...]
 Schema = dict[str, Any]
@@ -49,6 +52,7 @@ class Reading:
         self.dropped: list[Dropped] = []
         self.respelt: dict[KeyPath, str] = {}
         self.unquoted: list[KeyPath] = []
+        self.recased: list[KeyPath] = []
         self.data: Any = self._read(root, schema(schema_name), ())
 
     def problem(self, severity: Severity, code: str, path: KeyPath, message: str, fix: str | None) -> Problem:
@@ -82,6 +86,7 @@ class Reading:
 
     def _read(self, node: Node, rule: Schema, path: KeyPath) -> Any:
         self.nodes[path] = node
+        self._check_size(node)
         rule = _resolve(rule, self._name)
         if isinstance(node.value, dict):
             return self._mapping(node, rule, path) if "properties" in rule else {}
@@ -89,9 +94,19 @@ class Reading:
             items = enumerate(node.value if "items" in rule else ())
             return [self._read(item, rule["items"], (*path, index)) for index, item in items]
         value = _scalar(node.text.strip(), rule)
-        if node.quoted and isinstance(value, int):
+        if node.style and isinstance(value, int):
             self.unquoted.append(path)
+        elif isinstance(value, str) and value != node.text.strip():
+            self.recased.append(path)
         return value
+
+    def _drop(self, path: KeyPath, node: Node, code: str, message: str, fix: str) -> None:
+        self.dropped.append(Dropped(path, node, code, message, fix))
+        self._check_size(node)
+
+    def _check_size(self, node: Node) -> None:
+        if len(self.nodes) + len(self.dropped) > MAX_PROFILE_VALUES // 2:
+            raise oversized(node)
 
     def _mapping(self, node: Node, rule: Schema, path: KeyPath) -> dict[str, Any]:
         spelling = {key.lower(): key for key in rule["properties"]}
@@ -99,17 +114,16 @@ class Reading:
         for written, member in node.members.items():
             key = spelling.get(written.lower())
             if key is None:
-                fix = self._advice(written, rule)
-                self.dropped.append(Dropped((*path, written), member, "unknown-key", "unknown key", fix))
+                self._drop(
+                    (*path, written), member, "unknown-key", "unknown key", self._advice(written, rule)
+                )
                 continue
             if written != key:
                 self.respelt[*path, key] = written
             for earlier in (chosen.get(key), member.shadowed):
                 while earlier:
                     message = f"repeated on line {member.line}, and only that value counts"
-                    self.dropped.append(
-                        Dropped((*path, key), earlier, "repeated-key", message, "keep one of them")
-                    )
+                    self._drop((*path, key), earlier, "repeated-key", message, "keep one of them")
                     earlier = earlier.shadowed
             chosen[key] = member
         read = {
@@ -122,9 +136,14 @@ class Reading:
         near = closest(key, rule["properties"])
         if near and key.lower() not in homes:
             return f'did you mean "{near}"?'
-        if known := closest(key, homes):
+        if known := closest(key, homes, likeness=0.85):
             return f"it belongs at {' or '.join(homes[known])}"
         return f"the keys here are {listing(rule['properties'])}"
+
+
+def oversized(node: Node) -> InputError:
+    message = f"more than {MAX_PROFILE_VALUES:,} keys and values"
+    return InputError("too-complex", message, "keep only the keys that are needed", node.line)
 
 
 def dotted(path: KeyPath) -> str | None:

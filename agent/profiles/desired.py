@@ -31,7 +31,9 @@ def read_desired_state(path: str | Path) -> tuple[dict[str, Any], Source | None]
 def is_desired_state(root: Node) -> bool:
     keys = {key.lower() for key in root.members}
     settings = {key.lower() for key in schema("desired-state")["properties"]} - {"version"}
-    return "version" in keys and bool(keys & settings) and not keys & {"kind", "sharing", "flags"}
+    if "version" not in keys:
+        return keys <= settings and bool(keys - {"profiles"})
+    return bool(keys & settings) and not keys & {"kind", "sharing", "flags"}
 
 
 def interpret(origin: str, documents: list[Node]) -> tuple[dict[str, Any], Source]:

@@ -7,14 +7,13 @@ from itertools import islice
 from agent.model.problems import Problem, errors
 from agent.model.profile import WHOLE_GPU, Profile
 from agent.model.value import replace
-from agent.profiles.conform import Dropped, Reading, dotted
+from agent.profiles.conform import MAX_PROFILE_VALUES, Dropped, Reading, dotted, oversized
 from agent.profiles.normal import BLOCKS, normal_form, parse_memory, restore
 from agent.profiles.stock import stock_differences
 from agent.profiles.text import InputError
-from agent.profiles.tree import Node, parse_embedded
+from agent.profiles.tree import Budget, Node, parse_embedded
 from agent.profiles.wording import closest, quote
 
-MAX_PROFILE_VALUES = 10_000
 _UNSHARED_FIX = 'to stop sharing, choose the built-in profile "unshared"'
 
 
@@ -37,7 +36,7 @@ class Draft:
                 problems += _problems(reading)
                 if not errors(problems):
                     profile = restore(self.name, normal_form(reading.data))
-                    problems += (*_idle_mig_entries(reading, profile), *stock_differences(reading, profile))
+                    problems += (*_idle_entries(reading, profile), *stock_differences(reading, profile))
         except InputError as cause:
             problems.append(cause.problem)
         problems.sort(key=lambda problem: problem.line or 0)
@@ -45,9 +44,8 @@ class Draft:
 
 
 def _document(body: Node) -> Node:
-    root, *others = (list(parse_embedded(body, MAX_PROFILE_VALUES)) if body.text else [body]) or [
-        Node(None, 0)
-    ]
+    documents = list(parse_embedded(body, Budget(MAX_PROFILE_VALUES))) if body.text else [body]
+    root, *others = documents or [Node(None, body.line)]
     if others:
         raise InputError(
             "several-documents", "holds a second document", "give each its own key", others[0].line
@@ -59,7 +57,7 @@ def _document(body: Node) -> Node:
         fix = 'a profile is a mapping that starts with "version: v1"'
         raise InputError("not-a-profile", f"{found} is not a profile", fix, root.line)
     if next(islice(root.descendants(), MAX_PROFILE_VALUES // 2, None), None):
-        raise InputError("too-complex", f"more than {MAX_PROFILE_VALUES:,} keys and values", line=root.line)
+        raise oversized(root)
     return root
 
 
@@ -67,12 +65,14 @@ def _problems(reading: Reading) -> Iterator[Problem]:
     violations = list(reading.violations())
     yield from violations
     dropped = [*reading.dropped, *_custom_resources(reading)]
-    for item in dropped:
-        if _leaves_nothing_shared(item, reading):
-            yield item.problem("error", ", so nothing would be shared")
-        else:
-            yield item.problem("warning")
-    if not reading.data.keys() & {"version", "flags", "sharing", "imex"}:
+    losses = [
+        item.problem("error", ", so nothing would be shared")
+        if _leaves_nothing_shared(item, reading)
+        else item.problem("warning")
+        for item in dropped
+    ]
+    yield from losses
+    if _is_foreign(reading) and not errors(losses):
         fix = f'a profile starts with "version: v1"; {_UNSHARED_FIX}'
         yield reading.problem("error", "not-a-profile", (), "it sets none of the keys of a profile", fix)
     faulty = {problem.key for problem in violations}
@@ -80,15 +80,39 @@ def _problems(reading: Reading) -> Iterator[Problem]:
         yield from _block_problems(reading, key, faulty)
 
 
-def _idle_mig_entries(reading: Reading, profile: Profile) -> Iterator[Problem]:
+def _is_foreign(reading: Reading) -> bool:
+    """Another program's file may have `flags` too, and must not pass for a wish to share nothing."""
+    data = reading.data
+    if "version" in data or data.get("sharing"):
+        return False
+    if reading.dropped:
+        return not (data.get("flags") or data.get("imex"))
+    return not data.keys() & {"flags", "sharing", "imex"}
+
+
+def _idle_entries(reading: Reading, profile: Profile) -> Iterator[Problem]:
+    """Entries that no node can carry out as they are written. Only a node can say whether that matters."""
     for key, block in profile.content.get("sharing", {}).items():
+        first: dict[str, int] = {}
         for index, item in enumerate(block["resources"]):
-            if item["name"] != WHOLE_GPU and profile.mig_strategy != "mixed":
-                path = ("sharing", key, "resources", index, "name")
+            path = ("sharing", key, "resources", index, "name")
+            if item["name"] != WHOLE_GPU and key == "mps":
+                message = "MPS cannot share a MIG instance"
+                yield reading.problem("warning", "mps-on-mig", path, message, "move it to timeSlicing")
+            elif item["name"] != WHOLE_GPU and profile.mig_strategy != "mixed":
                 message = f'no resource has this name under migStrategy "{profile.mig_strategy}"'
-                yield reading.problem(
-                    "warning", "mig-not-mixed", path, message, "set flags.migStrategy: mixed"
-                )
+                fix = "set flags.migStrategy: mixed"
+                yield reading.problem("warning", "mig-not-mixed", path, message, fix)
+            earlier = first.setdefault(
+                repr([item.get(name) for name in ("name", "devices", "product")]), index
+            )
+            sized = {"memory", "memoryGB"} & item.keys() & block["resources"][earlier].keys()
+            if earlier != index and not sized:
+                outcome = "no node with such a GPU can apply it" if key == "mps" else "it has no effect"
+                message = f"selects the same devices as resources[{earlier}], so {outcome}"
+                fix = "separate them with `devices` or `product`"
+                fix += ", or give both `memory`" if key == "mps" else ""
+                yield reading.problem("warning", "entries-overlap", path[:-1], message, fix)
 
 
 def _custom_resources(reading: Reading) -> Iterator[Dropped]:

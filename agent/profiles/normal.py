@@ -47,6 +47,8 @@ def parse_memory(text: str) -> Memory:
 
 def _normal_entry(item: dict[str, Any]) -> dict[str, Any]:
     entry = item | {key: PREFIX + item[key].removeprefix(PREFIX) for key in ("name", "rename") if key in item}
+    # nvidia-smi prints a MIG profile such as 1g.10gb+me, and the plugin advertises it with a dot.
+    entry["name"] = entry["name"].replace("+", ".")
     if item.get("devices") == "all":
         del entry["devices"]
     elif isinstance(item.get("devices"), list):

@@ -9,10 +9,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from agent.model.problems import Problem
+from agent.profiles.charts import chart_objections, set_values
 from agent.profiles.draft import Draft
-from agent.profiles.text import InputError, tidy
-from agent.profiles.tree import MAX_VALUES, Node, parse_embedded
-from agent.profiles.wording import printable, quote
+from agent.profiles.shapes import (
+    is_bare_profile,
+    is_chart_values,
+    is_sharing_block,
+    kind_of,
+    resembles_profile,
+)
+from agent.profiles.text import InputError
+from agent.profiles.tree import Budget, Node, parse_embedded
+from agent.profiles.wording import name_of, quote
 
 MAX_EMBEDDING = 3
 
@@ -24,11 +32,10 @@ _KIND_ADVICE = {
     "Kustomization": "a Kustomization's files and patches are not followed: pipe `kustomize build` to `-`",
     "ResourceClaim": "a DRA claim is not a profile",
     "ResourceClaimTemplate": "a DRA claim is not a profile",
+    "Secret": "a Secret's base64 data is not decoded: give the decoded text",
 }
-_FIRST_LINE = re.compile(r"^( *+)(?!#|---|%)(\S)", re.MULTILINE)
-_KEY = r"""["']?([\w-]{1,64}+)["']?[ \t]*+:"""
-_BLOCK_KEY = re.compile(rf"^( *+){_KEY}", re.MULTILINE)
-_FLOW_TOKEN = re.compile(rf"""{_KEY}|"(?:[^"\\]++|\\.)*+"?|[\w-]++|[{{}}]""")
+_DECISIVE = frozenset({*_HOLDERS, "config", "deviceplugin", "spec", "values"})
+"""Keys whose repetition can hide profiles."""
 _SHARING_WORDS = re.compile(r"""\b(?:sharing|flags|timeSlicing|map|data)\\?["']?:""", re.IGNORECASE)
 
 
@@ -46,14 +53,14 @@ class Search:
     manifest: bool = False
     """Whether it holds a Kubernetes object."""
     _bare: int = 0
-    _visits: int = 0
+    _budget: Budget = field(default_factory=Budget)
     _opened: set[str] = field(default_factory=set)
 
     def document(self, root: Node, name: str, full_name: str | None = None) -> None:
         """Searches a whole document, which is called `name` if it is itself a profile."""
         drafts, problems, leads = len(self.drafts), len(self.problems), len(self.leads)
         self._visit(root, (), 0)
-        if len(self.drafts) > drafts or not _is_bare(root):
+        if len(self.drafts) > drafts or not is_bare_profile(root):
             return
         del self.problems[problems:], self.leads[leads:]
         self._bare += 1
@@ -69,30 +76,33 @@ class Search:
             self.take(members, "", text_only=True)
 
     def take(self, members: dict[str, Node], owner: str, text_only: bool) -> None:
+        if _is_nameless(members):
+            message = "the keys of a profile stand where the names of profiles belong"
+            fix = 'indent them under a name, such as "default: |-"'
+            self.problems.append(self._note("missing-name", members["version"], message, fix))
         for key, body in members.items():
-            self._spend(body)
             notes = []
             if body.shadowed:
                 notes.append(self._repeated(key, body, body.shadowed))
             if body.members and text_only:
                 message = "the stock chart and ConfigMaps reject a profile that is a mapping, not a text"
                 notes.append(self._note("stock-rejects", body, message, "put |- after the profile's name"))
-            name = printable(key)
+            name = name_of(key)
             self.drafts.append(
                 Draft(name, self.origin, body, f"{owner}/{name}" if owner else None, tuple(notes))
             )
 
     def _visit(self, node: Node, path: tuple[str, ...], embedding: int) -> None:
-        self._spend(node)
-        if isinstance(node.value, list):
-            for item in node.value:
+        if node.items:
+            values, others = set_values(node)
+            for item in (values, *others):
                 self._visit(item, path, embedding)
         elif node.members:
             self._mapping(node, path, embedding)
         elif embedding < MAX_EMBEDDING and node.text not in self._opened and _SHARING_WORDS.search(node.text):
             self._opened.add(node.text)
             try:
-                for root in parse_embedded(node):
+                for root in parse_embedded(node, self._budget):
                     self._visit(root, path, embedding + 1)
             except InputError as cause:
                 # Most strings are not meant as YAML. Chart values are, and may have held the profiles.
@@ -100,19 +110,19 @@ class Search:
                     raise
 
     def _mapping(self, node: Node, path: tuple[str, ...], embedding: int) -> None:
-        if kind := node.get("kind").text:
+        if (kind := kind_of(node, top=not path)).text:
             self.manifest = True
-            if kind in _KIND_ADVICE:
-                self.leads.append(self._note("other-kind", node.get("kind"), _KIND_ADVICE[kind], None))
-        owner = printable(node.get("metadata", "name").text or node.get("name").text)
+            if kind.text in _KIND_ADVICE and (kind.text != "Secret" or node.get("data").members):
+                self.leads.append(self._note("other-kind", kind, _KIND_ADVICE[kind.text], None))
+        owner = name_of(node.get("metadata", "name").text or node.get("name").text)
         holds = False
         for written, member in node.members.items():
             key = written.lower()
-            if member.shadowed and key in (*_HOLDERS, "config", "deviceplugin", "spec", "values"):
+            if member.shadowed and (key in _DECISIVE or (*path[-1:], key) == ("config", "default")):
                 self.problems.append(self._repeated(written, member, member.shadowed))
             if key in _HOLDERS and self._holder(member, owner, (*path[-2:], key), embedding):
                 holds = True
-            elif key == "sharing" and _mentions_replicas(member):
+            elif is_sharing_block(key, member):
                 message = "no chart reads a sharing block in this place, so it shares nothing"
                 fix = "move the profile under config.map, or the GPU Operator's devicePlugin.config.data"
                 self.problems.append(self._note("stray-sharing", member, message, fix))
@@ -120,6 +130,9 @@ class Search:
                 self._visit(member, (*path[-2:], key), embedding)
         if path[-1:] == ("config",):
             self._chart_config(node, owner, holds)
+            if holds:
+                objections = chart_objections(node, operator=path[-2:-1] == ("deviceplugin",))
+                self.problems += (self._note(*objection) for objection in objections)
 
     def _holder(self, node: Node, owner: str, path: tuple[str, ...], embedding: int) -> bool:
         """Takes every member as a profile, as the stock plugin does, if any of them looks like one."""
@@ -149,18 +162,11 @@ class Search:
             yield self._note(
                 "stock-ignores", root, "the stock plugin ignores all but a file's first document", None
             )
-        if root.get("sharing").value and not root.get("version").value and _is_chart_values(root):
+        if root.get("sharing").value and is_chart_values(root):
             message = "these look like chart values, and the stock chart never reads a sharing block here"
             yield self._note(
                 "stock-ignores", root.get("sharing"), message, "move the profile under config.map"
             )
-
-    def _spend(self, node: Node) -> None:
-        """Each embedded document is bounded alone; this bounds them together."""
-        self._visits += 1
-        if self._visits > MAX_VALUES:
-            message = f"more than {MAX_VALUES:,} values, with those inside its strings"
-            raise InputError("too-complex", message, "keep only the profiles", node.line)
 
     def _repeated(self, key: str, node: Node, earlier: Node) -> Problem:
         message = f"{quote(key)} is also on line {earlier.line}, and only this one counts"
@@ -170,41 +176,5 @@ class Search:
         return Problem("warning", code, message, fix, self.origin, node.line)
 
 
-def resembles_profile(node: Node) -> bool:
-    """A guess from the top-level keys. A text is not parsed, so that a thousand profiles cost little."""
-    keys = {key.lower() for key in node.members or _top_keys(node.text)}
-    if keys & {"sharing", "timeslicing"} or keys == {"version"}:
-        return True
-    if "version" not in keys:
-        return "flags" in keys and keys <= {"flags", "resources", "imex"}
-    misplaced = "replicas" in node.text and "gpu" in node.text and not keys & {"kind", "config", "profiles"}
-    return "flags" in keys or misplaced
-
-
-def _top_keys(text: str) -> Iterator[str]:
-    text = tidy(text)
-    first = _FIRST_LINE.search(text)
-    if first and first[2] == "{":
-        depth = 0
-        for token in _FLOW_TOKEN.finditer(text, first.start()):
-            depth += {"{": 1, "}": -1}.get(token[0], 0)
-            if token[1] and depth == 1:
-                yield token[1]
-    elif first:
-        yield from (match[2] for match in _BLOCK_KEY.finditer(text) if match[1] == first[1])
-
-
-def _is_bare(root: Node) -> bool:
-    keys = {key.lower() for key in root.members}
-    if "sharing" in keys:
-        return True
-    versioned = "version" in keys and (keys <= {"version", "resources", "imex"} or _mentions_replicas(root))
-    return "kind" not in keys and ("flags" in keys or versioned)
-
-
-def _is_chart_values(root: Node) -> bool:
-    return any(root.get(key).value for key in ("config", "gfd", "image", "nodeSelector", "runtimeClassName"))
-
-
-def _mentions_replicas(node: Node) -> bool:
-    return any(key.lower() == "replicas" for key, _ in node.descendants())
+def _is_nameless(members: dict[str, Node]) -> bool:
+    return "sharing" in members and "version" in members and members["version"].text.strip() == "v1"

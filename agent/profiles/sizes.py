@@ -7,6 +7,7 @@ from agent.profiles.wording import quote
 
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,15})?)\s*(?:([KMGT])i?B?)?", re.ASCII | re.IGNORECASE)
 _MIB: dict[str, Fraction | int] = {"K": Fraction(1, 1024), "M": 1, "G": 1024, "T": 1024**2}
+_MOST_MIB = 1024**3
 
 
 def parse_size(text: str) -> int:
@@ -20,4 +21,6 @@ def parse_size(text: str) -> int:
     mib = int(Fraction(number) * _MIB[unit.upper()])
     if mib < 1:
         raise ValueError(f"{quote(text)} is less than 1Mi")
+    if mib > _MOST_MIB:
+        raise ValueError(f"{quote(text)} is more than 1024Ti")
     return mib

@@ -7,10 +7,11 @@ from pathlib import Path
 from agent.model.problems import Problem, errors
 from agent.model.value import replace
 from agent.profiles.draft import Draft
-from agent.profiles.search import Search, resembles_profile
-from agent.profiles.text import MAX_BYTES, InputError, read_text, unreadable
-from agent.profiles.tree import Node, parse
-from agent.profiles.wording import printable
+from agent.profiles.search import Search
+from agent.profiles.shapes import resembles_profile
+from agent.profiles.text import InputError, read_text, unreadable
+from agent.profiles.tree import FILE_ROWS, Node, parse
+from agent.profiles.wording import name_of, printable
 
 STDIN = "<stdin>"
 _EXTENSIONS = (".yaml", ".yml", ".json")
@@ -84,11 +85,13 @@ def gather(origin: str, searches: Sequence[Search]) -> Source:
     if not drafts and not errors(problems):
         problems = [*_nothing_found(origin, searches)]
     configmaps = {draft.full_name.partition("/")[0] for draft in drafts if draft.full_name}
+    names = {draft.name for draft in drafts}
+    # A default that names no ConfigMap is an override from other values, or else some other chart's.
     defaults = tuple(
-        Default(printable(node.text.strip()), search.origin, node.line)
+        Default(name_of(node.text), search.origin, node.line)
         for search in searches
         for configmap, node in search.defaults
-        if configmap is None or configmap in configmaps
+        if configmap is None or configmap in configmaps or (not configmap and name_of(node.text) in names)
     )
     return Source(origin, drafts, defaults, tuple(problems))
 
@@ -117,7 +120,7 @@ def _stem(path: str | Path) -> str:
 
 
 def _text_node(text: str) -> Node:
-    return Node(text, 1, rows=range(1, MAX_BYTES + 2))
+    return Node(text, 1, rows=FILE_ROWS)
 
 
 def _is_directory(path: Path) -> bool:

@@ -6,6 +6,7 @@ from agent.model.problems import Problem
 from agent.model.profile import Profile, Strategy
 from agent.profiles.conform import KeyPath, Reading
 from agent.profiles.normal import BLOCKS
+from agent.profiles.wording import quote
 
 STOCK = "stock-"
 """The start of these warnings' codes. They matter only to a file that the stock plugin reads too."""
@@ -30,6 +31,14 @@ def _spelling(reading: Reading) -> Iterator[_Difference]:
     for path in reading.unquoted:
         if path[-2:-1] != ("devices",) and path[-1] != "sleepInterval":
             yield "rejects", path, "a number or a boolean in quotes", "remove the quotes"
+    for path in reading.recased:
+        if path[-1] != "memory":
+            yield (
+                "rejects",
+                path,
+                f"the letter case of {quote(reading.nodes[path].text)}",
+                "write it in lower case",
+            )
     for path, written in reading.respelt.items():
         if path[0] == "sharing" and len(path) > 2:
             verb = "rejects" if path[-1] in ("resources", "name", "replicas") else "ignores"
@@ -54,6 +63,10 @@ def _entries(reading: Reading, profile: Profile) -> Iterator[_Difference]:
     for key, block in profile.content.get("sharing", {}).items():
         for index, item in enumerate(block["resources"]):
             path = ("sharing", key, "resources", index)
+            if "+" in reading.nodes[*path, "name"].text:
+                yield "rejects", (*path, "name"), 'a "+" in a name', f'write "{item["name"]}"'
+            if (devices := reading.nodes.get((*path, "devices"))) and devices.value is None:
+                yield "rejects", (*path, "devices"), "this key with no value", "remove it"
             if item["replicas"] == 1:
                 yield "rejects", (*path, "replicas"), "fewer than 2 replicas", None
             if BLOCKS[key] is Strategy.MPS and item["replicas"] > _MOST_MPS_REPLICAS:

@@ -15,6 +15,7 @@ from agent.profiles.wording import placeholder_advice, printable, quote
 MAX_DEPTH = 64
 MAX_VALUES = 500_000
 MAX_EXPANSION = 100
+FILE_ROWS = range(1, MAX_BYTES + 2)
 TEMPLATE_KEY = "{{ ... }}"
 """Stands for a key that is itself a mapping, which is how YAML reads an unrendered `{{ value }}`."""
 
@@ -24,6 +25,22 @@ _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
 # JSON writers escape an emoji in two halves, which YAML refuses. No value that we read may hold one.
 _SURROGATE_PAIR = re.compile(r"\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}", re.IGNORECASE)
 _ESCAPE_OR_BREAK = re.compile(r"\\[^\n]|\n")
+# jq and `kubectl get --watch` print JSON documents with nothing between them.
+_JSON_SEAM = re.compile(r"(\}\n++)(?=\{)")
+_JSON_START = re.compile(r'\s*+\{\s*+"')
+_ADVICE = {
+    r"^ *+```": "remove the Markdown fence (```) around the text",
+    r"^[ \t]*+(//|/\*)": "remove the // or /* comment: JSON has none, and YAML's start with #",
+    r"<<-? ?['\"]?[A-Z]{3}": "this looks like a shell script: keep only the text of its here-document",
+}
+
+
+@dataclass(slots=True)
+class Budget:
+    """How many keys and values may be parsed. Texts that share one are bounded together."""
+
+    most: int = MAX_VALUES
+    spent: int = 0
 
 
 @dataclass(slots=True)
@@ -31,7 +48,8 @@ class Node:
     value: "dict[str, Node] | list[Node] | str | None"
     line: int
     """The line in the file; for a member of a mapping, that of its key."""
-    quoted: bool = False
+    style: str = ""
+    """The quote or the block indicator of a text, if it has one."""
     rows: Sequence[int] = ()
     """For a text of several lines, the line in the file of each."""
     shadowed: "Node | None" = None
@@ -53,6 +71,10 @@ class Node:
             node = matches[-1] if matches else Node(None, node.line)
         return node
 
+    @property
+    def items(self) -> "list[Node]":
+        return self.value if isinstance(self.value, list) else []
+
     def descendants(self) -> "Iterator[tuple[str, Node]]":
         """Everything below, each with its key, or with "" in a list."""
         pending = [self]
@@ -65,12 +87,14 @@ class Node:
                 pending.append(child)
 
 
-def parse(text: str, rows: Sequence[int] = range(1, MAX_BYTES + 2), most: int = MAX_VALUES) -> Iterator[Node]:
+def parse(text: str, rows: Sequence[int] = FILE_ROWS, budget: Budget | None = None) -> Iterator[Node]:
     """The documents of `text` that are not empty. `rows` gives the line in the file of each line of it."""
     import yaml
 
     text = _SURROGATE_PAIR.sub("?", tidy(text))
-    builder = _Builder(text, rows, most)
+    if _JSON_START.match(text):
+        text = _JSON_SEAM.sub(r"\1--- ", text)
+    builder = _Builder(text, rows, budget or Budget())
     try:
         for event in yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
             document = builder.take(event)
@@ -87,9 +111,15 @@ def parse(text: str, rows: Sequence[int] = range(1, MAX_BYTES + 2), most: int = 
         ) from cause
 
 
-def parse_embedded(node: Node, most: int = MAX_VALUES) -> Iterator[Node]:
+def parse_embedded(node: Node, budget: Budget) -> Iterator[Node]:
     """The documents inside a string, with the lines of the file around it."""
-    return parse(node.text, node.rows or (node.line,), most)
+    try:
+        yield from parse(node.text, node.rows or (node.line,), budget)
+    except InputError as cause:
+        if node.style != ">" or cause.problem.code != "syntax":
+            raise
+        fix = "start the text with |, not with >, which joins its lines"
+        raise InputError("syntax", cause.problem.message, fix, node.line) from cause
 
 
 def _syntax_error(cause: Any, builder: "_Builder") -> InputError:
@@ -99,13 +129,25 @@ def _syntax_error(cause: Any, builder: "_Builder") -> InputError:
     row, start = min(mark.line, last), min(opening.line, last)
     if "nesting depth" in cause.problem:  # libyaml reads ahead, and may meet its own limit before ours
         return InputError("too-complex", _TOO_DEEP, _SIMPLIFY, builder.line(row))
-    near = "".join(builder.text[max(at.index - 20, 0) : at.index + 20] for at in (opening, mark))
-    fix = "check the indentation, colons and quotes"
-    if "\t" in near:
-        fix = "indent with spaces: YAML does not allow tabs"
     context = f" ({cause.context} from line {builder.line(start)})" if start != row else ""
     message = printable(f"not valid YAML or JSON: {cause.problem}{context}")
-    return InputError("syntax", message, placeholder_advice(near) or fix, builder.line(row))
+    fix = _syntax_advice(builder.text, opening.index, mark.index)
+    return InputError("syntax", message, fix, builder.line(row))
+
+
+def _syntax_advice(text: str, *places: int) -> str:
+    def around(before: int) -> str:
+        return "\n".join(text[max(place - before, 0) : place + 20] for place in places)
+
+    # A line that is not YAML often passes as text, and the parser stumbles only on the next.
+    for pattern, advice in _ADVICE.items():
+        if re.search(pattern, around(200), re.MULTILINE):
+            return advice
+    if unrendered := placeholder_advice(around(20)):
+        return unrendered
+    if "\t" in around(20):
+        return "indent with spaces: YAML does not allow tabs"
+    return "check the indentation, colons and quotes"
 
 
 @dataclass(slots=True)
@@ -122,10 +164,10 @@ class _Open:
 
 
 class _Builder:
-    def __init__(self, text: str, rows: Sequence[int], most: int) -> None:
+    def __init__(self, text: str, rows: Sequence[int], budget: Budget) -> None:
         self.text = text
         self._rows = rows
-        self._values_left = self._most = most
+        self._budget = budget
         self._characters_left = min(MAX_EXPANSION * len(text), 2 * MAX_BYTES)
         self._open: list[_Open] = []
         self._anchors: dict[str, _Open] = {}
@@ -174,15 +216,19 @@ class _Builder:
                 row += token[0] == "\n"
                 if token[0] == "\\n":
                     rows += [self.line(row + self.text.startswith(("\n", "\\\n"), token.end()))]
-        return Node(value, line, quoted=True, rows=rows)
+        elif event.style == "'" and end.line > start.line:
+            # Python and Ansible write a text in single quotes, with an empty line for each of its line ends.
+            lines = enumerate(self.text[start.index : end.index].split("\n"), start.line)
+            rows = [line, *(self.line(row + 1) for row, written in lines if not written)]
+        return Node(value, line, style=event.style, rows=rows)
 
     def _count(self, item: _Open) -> _Open:
-        self._values_left -= item.values
+        self._budget.spent += item.values
         self._characters_left -= item.characters
         if len(self._open) + item.height > MAX_DEPTH:
             excess = _TOO_DEEP
-        elif self._values_left < 0:
-            excess = f"more than {self._most:,} keys and values, with aliases written out"
+        elif self._budget.spent > self._budget.most:
+            excess = f"more than {self._budget.most:,} keys and values, with aliases written out"
         elif self._characters_left < 0:
             excess = f"aliases expand it more than {MAX_EXPANSION} times, or past 32 MiB"
         else:

@@ -6,6 +6,7 @@ from difflib import get_close_matches
 from itertools import islice
 
 _LONGEST = 80
+_LONGEST_NAME = 253
 _MOST_LISTED = 20
 _PLACEHOLDER = re.compile(r"\$[{(A-Za-z]|\{\{|\{%|<\w")
 
@@ -15,6 +16,11 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def name_of(text: str) -> str:
+    """The name of a profile or a ConfigMap, which every problem repeats, cut to what Kubernetes allows."""
+    return printable(text.strip()[:_LONGEST_NAME])
 
 
 def shorten(text: str) -> str:
@@ -30,9 +36,9 @@ def listing(names: Collection[str]) -> str:
     return shown if len(names) <= _MOST_LISTED else f"{shown} and {len(names) - _MOST_LISTED} more"
 
 
-def closest(word: str, known: Iterable[str]) -> str | None:
+def closest(word: str, known: Iterable[str], likeness: float = 0.7) -> str | None:
     folded = {name[:_LONGEST].lower(): name for name in known}
-    matches = get_close_matches(word[:_LONGEST].lower(), folded, n=1, cutoff=0.7)
+    matches = get_close_matches(word[:_LONGEST].lower(), folded, n=1, cutoff=likeness)
     return folded[matches[0]] if matches else None
 
 

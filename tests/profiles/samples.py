@@ -77,6 +77,9 @@ WRAPPERS = {
     "flux valuesFrom": lambda text: configmap(values=chart(text)),
     "argo object": lambda text: nest("spec.sources", item(nest("helm.valuesObject", chart(text)))),
     "argo string": lambda text: manifest("Application", nest("spec.source.helm.values |", operator(text))),
+    "argo parameters": lambda text: nest(
+        "spec.source.helm.parameters", item("name: config.map.team\n" + nest("value |", text))
+    ),
     "k3s": lambda text: manifest("HelmChart", nest("spec.valuesContent |", chart(text))),
     "kustomize": lambda text: manifest(
         "Kustomization", nest("helmCharts", item(nest("valuesInline", chart(text))))

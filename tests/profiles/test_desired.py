@@ -46,6 +46,10 @@ def test_inline_profiles_are_mappings_or_texts_and_each_is_judged_alone(write):
         ("version: v1\non_busy: wait", 2, 'did you mean "onBusy"?'),
         ("version: v1\nplugin: built-in", 2, 'did you mean "builtin"?'),
         ("version: v1\nresync: 30", 2, "with its unit"),
+        ("version: v1\ntimeout: 5 mins", 2, "such as 30s"),
+        ("version: v1\nshmSize: 50%", 2, "such as 8Gi"),
+        ("version: v1\nlisten: localhost", 2, "PORT"),
+        ("version: v1\nnodeName: Node_1", 2, "lower case"),
         ("version: v1\nsim: a\nsim: b", 2, "repeated on line 3"),
         ("version: v1\nprofiles: [a]", 2, "must be a mapping"),
         ("version: v1\n---\nsim: a", 3, "second document"),
@@ -70,6 +74,10 @@ def test_validate_checks_the_settings_and_the_inline_profiles(write):
         (2, "unknown-key"),
         (3, "invalid-value"),
     ]
+
+
+def test_validate_knows_settings_that_lack_their_version(write):
+    assert [problem.code for problem in validate([write("plugin: builtin")]).problems] == ["missing-key"]
 
 
 def test_validate_notices_that_the_chosen_inline_profile_is_absent(write):

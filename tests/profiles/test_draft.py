@@ -102,6 +102,7 @@ def test_the_normal_form_keeps_the_stock_settings():
         (MPS + "sharing: {}\n", 2, "repeated on line 8"),
         (entry("memory: 6144"), 8, "with its unit"),
         (entry("memory: 0Gi"), 8, "less than 1Mi"),
+        (entry("memory: 999999999999999Ti"), 8, "more than 1024Ti"),
         (entry("memory: 101%"), 8, "at most 100%"),
         (entry("memory: 2Gi\n      memoryGB: 2"), 8, "memoryGB is set too"),
         (entry("devices: 0"), 8, "write [0]"),
@@ -127,6 +128,9 @@ def test_an_error_names_its_line_and_cause(text, line, words):
         (entry("replicas: 2"), "repeated-key", [2]),
         (entry("Replicas: 2"), "repeated-key", [2]),
         (SLICED.replace("/gpu", "/mig-1g.5gb"), "mig-not-mixed", [4]),
+        (MPS.replace("/gpu", "/mig-1g.5gb"), "mps-on-mig", [4]),
+        (SLICED + "    - {name: gpu, replicas: 8}\n", "entries-overlap", [4, 8]),
+        (entry("memory: 2Gi") + "    - {name: gpu, replicas: 1, memoryGB: 2}\n", "entries-overlap", [4, 1]),
         ("version: v1\nresources: [{name: gpu}]", "ignored-key", []),
         ("sharing: {mps: {renameByDefault: true}}", "shares-nothing", []),
     ],
@@ -135,6 +139,20 @@ def test_a_warning_leaves_the_profile_usable(text, code, replicas):
     request = chosen(text)
     assert [(problem.severity, problem.code) for problem in request.problems] == [("warning", code)]
     assert [entry.replicas for entry in request.profile.entries] == replicas
+
+
+def test_time_slicing_may_have_a_share_for_each_mib():
+    assert chosen(SLICED.replace("4", "16384")).profile.entries[0].replicas == 16384
+
+
+def test_a_mig_profile_may_be_written_as_nvidia_smi_prints_it():
+    profile = chosen(SLICED.replace("/gpu", "/mig-1g.10gb+me")).profile
+    assert profile.entries[0].name == "nvidia.com/mig-1g.10gb.me"
+
+
+def test_a_faint_likeness_to_a_key_elsewhere_is_no_suggestion():
+    (problem,) = chosen(SLICED + "    enabled: true\n").problems
+    assert problem.fix.startswith("the keys here are")
 
 
 def test_every_problem_is_reported_at_once():

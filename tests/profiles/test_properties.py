@@ -102,7 +102,8 @@ def test_the_schemas_are_valid_and_describe_every_key(name):
 def test_any_spelling_in_any_wrapper_reads_back_exactly(write, content, random, wrapper, save):
     text = yaml.safe_dump(respell(content, random), default_flow_style=random.choice([True, False, None]))
     request = select(read_source(write(SAVES[save](WRAPPERS[wrapper](text)))), "team")
-    assert (request.problems, request.profile.content) == ((), content)
+    assert request.profile.content == content
+    assert {problem.code for problem in request.problems} <= {"entries-overlap"}
 
 
 @seeded

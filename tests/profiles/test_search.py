@@ -35,6 +35,43 @@ def test_lines_are_found_in_the_folded_quotes_that_kubectl_prints(write):
     assert problem.line == line_of("replicas", text) > 3
 
 
+def test_lines_are_found_in_the_single_quotes_that_python_prints(write):
+    text = yaml.safe_dump({"data": {"team": "version: v1\n\nflags: {migStrategy: four}\n"}})
+    assert "team: 'version" in text
+    (problem,) = select(read_source(write(text)), None).problems
+    assert problem.line == line_of("four", text)
+
+
+def test_json_documents_may_follow_each_other(write):
+    text = "\n".join(as_json(configmap(name, **{name: MPS})) for name in ("one", "two"))
+    assert read_source(write(text)).names == ("one", "two")
+
+
+@pytest.mark.parametrize("rest", ["imex: {channelIDs: [0]}\n", "resources: {gpus: []}\n", "flags: {}\n"])
+def test_a_configmap_may_hold_only_profiles_that_share_nothing(write, rest):
+    assert select(read_source(write(configmap(team="version: v1\n" + rest))), None).profile.entries == ()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "flags: {debug: true}\n",
+        configmap(app="flags: {debug: true}\n"),
+        "config: {name: elsewhere}\nflags: {migStrategy: none}\n",
+        "image: {tag: latest}\nsharing: {}\n",
+        "sharing:\ntheme: dark\n",
+    ],
+)
+def test_a_file_of_another_kind_never_means_stop_sharing(write, text):
+    assert select(read_source(write(text)), None).profile is None
+
+
+def test_a_profile_with_no_name_of_its_own_is_pointed_out(write):
+    assert [problem.code for problem in read_source(write(nest("config.map", MPS))).problems] == [
+        "missing-name"
+    ]
+
+
 def test_json_may_hold_json_and_escaped_emoji(write):
     values = json.dumps({"note": "🚀", "config": {"map": {"team": as_json(MPS)}}})
     source = read_source(write(json.dumps({"data": {"values.json": values}, "note": "🚀"})))
@@ -63,6 +100,10 @@ def test_bare_documents_in_one_file_are_numbered(write):
     [
         (manifest("HelmRelease", nest("spec.values", MPS)), "stray-sharing", "sharing:"),
         (nest("timeSlicing.config.team |", MPS), "stray-sharing", "sharing:"),
+        (configmap(team=SLICED.replace("version: v1\nsharing", "shareing")), "stray-sharing", "timeSlicing:"),
+        ("gfd: {}\ntimeSlicing: {replicas: 4}\n", "stray-sharing", "timeSlicing:"),
+        ("resources: [gpus.yaml]\n", "other-kind", "resources"),
+        (manifest("Secret", "data: {values.yaml: e30=}\n"), "other-kind", "Secret"),
         (nest("devicePlugin.config", "name: elsewhere\n"), "profiles-elsewhere", "elsewhere"),
         (nest("config.default |", "version: v1\nflags: {}\n"), "invalid-default", "default"),
         (

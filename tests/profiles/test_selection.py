@@ -63,6 +63,18 @@ def test_a_cluster_policy_gives_the_default_of_the_configmap_that_it_names(write
     assert select(read_source(write(f"{configmap(default=MPS, b=MPS)}---\n{policy}")), None).name == chosen
 
 
+@pytest.mark.parametrize(("default", "chosen"), [("b", "b"), ("of-another-chart", "default")])
+def test_a_parameter_chooses_among_the_profiles_of_the_values(write, default, chosen):
+    helm = nest("valuesObject", values('""', "default", "b"))
+    helm += f"parameters: [{{name: config.default, value: {default}}}]\n"
+    assert select(read_source(write(nest("spec.source.helm", helm))), None).name == chosen
+
+
+def test_a_repeated_default_is_pointed_out(write):
+    request = select(read_source(write(values("a", "a", "b") + "  default: b\n")), None)
+    assert (request.name, [problem.code for problem in request.problems]) == ("b", ["repeated-key"])
+
+
 def test_namesakes_that_differ_need_their_full_names(write):
     parts = [configmap("east", any=MPS, same=MPS), configmap("west", any=SLICED, same=MPS)]
     source = read_source(write("---\n".join(parts)))

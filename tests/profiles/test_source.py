@@ -25,6 +25,7 @@ def test_a_directory_gives_its_profiles_and_skips_the_rest(write, tmp_path):
     write(configmap(a=MPS, b=MPS), "shared.yml")
     write(nest("config", "{name: gpus, default: b}"), "values.yaml")
     write(manifest("Namespace", ""), "namespace.yaml")
+    write("resources: [shared.yml]\n", "kustomization.yaml")
     for name in (".hidden.yaml", "mps.yaml~", "mps.yaml.bak", "README.md", "old/mps.yaml"):
         write(SLICED, name)
     write("Notes.\n", "NOTES")
