@@ -54,6 +54,7 @@ def select(
     entry: Entry, devices: list[Device], cards: Sequence[Card], warnings: list[Problem]
 ) -> list[Device]:
     if entry.product and not any(_is_product(card, entry.product) for card in cards):
+        _point_out_near_miss(entry.product, cards, warnings)
         return []
     chosen = [device for device in devices if _is_product(device.card, entry.product or "*")]
     if isinstance(entry.devices, tuple):
@@ -81,6 +82,17 @@ def select(
 def _is_product(card: Card, pattern: str) -> bool:
     # The label nvidia.com/gpu.product, where people copy the name from, has hyphens for blanks.
     return fnmatchcase(card.name.lower().replace(" ", "-"), pattern.lower().replace(" ", "-"))
+
+
+def _point_out_near_miss(product: str, cards: Sequence[Card], warnings: list[Problem]) -> None:
+    """A product that this node lacks is no news. One that is a word of a GPU's name was meant for it."""
+    for card in cards:
+        for pattern in (f"* {product}", f"* {product} *", f"{product} *"):
+            if not set(product) & set("*?[") and _is_product(card, pattern):
+                message = (
+                    f'product "{product}" does not match {card.name}, since it must match the whole name'
+                )
+                warnings.append(warning("selects-nothing", message, f'write "{pattern}"'))
 
 
 def _check_names(names: Sequence[str], cards: Sequence[Card]) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from agent.model.hardware import Card
 from agent.model.layout import (
     LONGEST_PIPE_DIR,
+    MOST_ORDINALS,
     DaemonSpec,
     GpuLayout,
     Layout,
@@ -21,9 +22,8 @@ from agent.model.profile import Entry, Profile, Strategy
 from agent.model.settings import Placement, Plugin
 from agent.planning import stock
 from agent.planning.devices import Device, devices_of, select
-from agent.planning.shares import check_mps_capacity, check_names, shares_of
+from agent.planning.shares import check_counts, check_mps_capacity, check_names, shares_of
 
-MOST_ORDINALS = 32
 FIRST_MULTI_USER_DRIVER = 555
 
 
@@ -38,7 +38,7 @@ def lay_out(
     config = None
     if placement.plugin is Plugin.STOCK:
         cut = [(device, [stock.as_offered(device, share) for share in shares]) for device, shares in cut]
-        config = stock.config_for(profile, cut, placement, warnings)
+        config = stock.config_for(profile, cards, cut, placement, warnings)
     elif placement.plugin is Plugin.BUILTIN:
         config = {key: profile.content[key] for key in ("flags", "imex") if key in profile.content}
 
@@ -52,14 +52,18 @@ def lay_out(
         check_mps_capacity(gpu, driver, warnings)
     if mps and profile.multi_user and driver < FIRST_MULTI_USER_DRIVER:
         message = (
-            f"multiUser needs driver {FIRST_MULTI_USER_DRIVER} or later, and this node has {driver_version}"
+            f"multiUser needs driver {FIRST_MULTI_USER_DRIVER} or later, "
+            f"and this node's is {driver_version or 'unknown'}"
         )
         raise UnfitError("multi-user-unsupported", message, "remove multiUser, or upgrade the driver")
 
     groups = _group(mps, sum(card.identified for card in cards), placement)
     shm = None if placement.plugin is Plugin.NONE else str(placement.shm)
     daemons = tuple(_daemon(pipe_dir, group, profile.multi_user, shm) for pipe_dir, group in groups.items())
-    return Layout(placement, gpus, daemons, config), tuple(dict.fromkeys(warnings))
+    layout = Layout(placement, gpus, daemons, config)
+    if placement.plugin is not Plugin.NONE:
+        check_counts(layout, warnings)
+    return layout, tuple(dict.fromkeys(warnings))
 
 
 def _cut(

@@ -4,13 +4,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from agent.model.hardware import Card
-from agent.model.layout import GpuLayout, Share
+from agent.model.layout import GpuLayout, Layout, Share
 from agent.model.problems import Problem, UnfitError, warning
 from agent.model.profile import Entry, Strategy
 from agent.model.value import replace
 from agent.planning.devices import Device
 
 VOLTA = (7, 0)
+MOST_LISTED = 60_000
+"""A resource's devices reach the kubelet in one gRPC message of at most 4 MiB, at about 66 bytes each."""
 
 
 def shares_of(device: Device, entries: Sequence[Entry], warnings: list[Problem]) -> list[Share]:
@@ -93,6 +95,13 @@ def check_mps_capacity(gpu: GpuLayout, driver: int, warnings: list[Problem]) -> 
     if card.memory_mib and promised > card.memory_mib:
         message = f"the shares of {name} add up to {promised} MiB of its {card.memory_mib} MiB"
         warnings.append(warning("memory-overcommitted", message))
+
+
+def check_counts(layout: Layout, warnings: list[Problem]) -> None:
+    for resource, count in layout.resources().items():
+        if count > MOST_LISTED:
+            message = f"{resource} has {count} shares, and a kubelet may refuse more than {MOST_LISTED}"
+            warnings.append(warning("many-shares", message, "lower `replicas`"))
 
 
 def check_names(gpus: Sequence[GpuLayout], warnings: list[Problem]) -> None:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from agent.model.hardware import Card
 from agent.model.layout import Share
 from agent.model.problems import Problem, UnfitError, warning
 from agent.model.profile import Profile, Strategy
@@ -26,7 +27,11 @@ def as_offered(device: Device, share: Share) -> Share:
 
 
 def config_for(
-    profile: Profile, cut: Sequence[tuple[Device, list[Share]]], placement: Placement, warnings: list[Problem]
+    profile: Profile,
+    cards: Sequence[Card],
+    cut: Sequence[tuple[Device, list[Share]]],
+    placement: Placement,
+    warnings: list[Problem],
 ) -> dict[str, Any]:
     """A config with stock keys only. It is derived from the layout, since the plugin ignores `devices`."""
     config: dict[str, Any] = {"version": "v1"}
@@ -35,6 +40,8 @@ def config_for(
         kinds = {device.instance and device.instance.profile for device, _ in cut}
         if len(kinds) > 1:
             raise _unfit("unlike GPUs or MIG instances under migStrategy single")
+        if any(card.mig == () for card in cards):
+            raise _unfit("anything under migStrategy single while a MIG-enabled GPU has no instances")
     shared = {name: share for name, share in _one_share_each(cut).items() if share.strategy != Strategy.WHOLE}
     if not shared:
         return config
@@ -65,7 +72,7 @@ def config_for(
 
 
 def _one_share_each(cut: Sequence[tuple[Device, list[Share]]]) -> dict[str, Share]:
-    """The plugin treats all devices of a resource alike. Only memory limits, which it never sees, may differ."""
+    """The plugin treats all devices of a resource alike. Only memory limits, unseen by it, may differ."""
     kinds: dict[str, set[Share]] = defaultdict(set)
     for device, shares in cut:
         if any(share.memory_gb for share in shares):
