@@ -1,6 +1,7 @@
 """The `agent` command: finds each subcommand, and turns every error into a message and an exit code."""
 
 import importlib
+import logging
 import os
 import sys
 
@@ -8,7 +9,7 @@ import click
 
 from agent import __version__
 from agent.cli.output import print_json, problem_text
-from agent.model.problems import AgentError, Problem, UsageError, error
+from agent.model.problems import AgentError, BusyError, Problem, UsageError, error
 from agent.model.report import Report, State
 
 # Imported on use, so that no command pays for another's libraries.
@@ -20,13 +21,12 @@ COMMANDS = {
     "reset": "converge:reset",
     "facts": "inspect:facts",
     "history": "inspect:history",
-    "doctor": "inspect:doctor",
     "env": "clients:env",
     "exec": "clients:exec_",
-    "run": "service:run",
-    "wait": "service:wait",
-    "pause": "service:pause",
-    "resume": "service:resume",
+    "run": "run:run",
+    "wait": "waiting:wait",
+    "pause": "waiting:pause",
+    "resume": "waiting:resume",
     "mps-host": "mps_host:mps_host",
     "fleet": "fleet:fleet",
     "sim": "sim:sim",
@@ -60,13 +60,14 @@ def main() -> None:
     # What the agent makes must be readable by clients of every uid, whatever the caller's umask.
     if sys.argv[1:2] != ["exec"]:
         os.umask(0o022)
+    logging.getLogger("agent").addHandler(logging.NullHandler())  # The document says it all.
     try:
         sys.exit(cli.main(standalone_mode=False) or 0)
     except click.ClickException as failure:
         failure.show()
         _fail(error("usage", failure.format_message()), failure.exit_code, shown=True)
     except AgentError as failure:
-        _fail(failure.problem, 2 if isinstance(failure, UsageError) else 1)
+        _fail(failure.problem, {UsageError: 2, BusyError: 4}.get(type(failure), 1))
     except click.Abort:
         _fail(error("interrupted", "interrupted", "run the command again to carry on"), 130)
     except OSError as failure:

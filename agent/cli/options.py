@@ -11,7 +11,6 @@ from typing import Any
 
 import click
 
-from agent import profiles
 from agent.model.problems import UsageError
 from agent.model.settings import OnBusy, Placement, Plugin, Settings, parse_duration
 
@@ -56,7 +55,15 @@ def _xid(text: str) -> int:
 
 
 def _size(text: str) -> int:
-    return profiles.parse_size(text)
+    from agent.profiles import parse_size
+
+    return parse_size(text)
+
+
+def _stored(config: str) -> dict[str, Any]:
+    from agent.profiles import read_desired_state
+
+    return read_desired_state(config)[0]
 
 
 _NAME = r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?"
@@ -132,10 +139,19 @@ def node_options(command: Callable[..., Any]) -> Callable[..., Any]:
     """Adds the node's options to a command, which gets them merged, as `settings`."""
 
     @functools.wraps(command)
-    def with_settings(**arguments: Any) -> Any:
-        flags = {name: arguments.pop(name) for name in ("config", *(option.field for option in OPTIONS))}
-        click.get_current_context().meta["reload"] = functools.partial(merge, flags)
+    def with_settings(flags: dict[str, Any], **arguments: Any) -> Any:
         return command(settings=merge(flags), **arguments)
+
+    return node_flags(with_settings)
+
+
+def node_flags(command: Callable[..., Any]) -> Callable[..., Any]:
+    """For a command that merges them itself, and more than once: it gets them as `flags`."""
+
+    @functools.wraps(command)
+    def with_flags(**arguments: Any) -> Any:
+        flags = {name: arguments.pop(name) for name in ("config", *(option.field for option in OPTIONS))}
+        return command(flags=flags, **arguments)
 
     for option in reversed(OPTIONS):
         if option.metavar is None:
@@ -143,21 +159,15 @@ def node_options(command: Callable[..., Any]) -> Callable[..., Any]:
         else:
             names = ["-f", option.flag] if option.field == "source" else [option.flag]
             form = {"metavar": option.metavar, "multiple": option.many}  # type: ignore[dict-item]
-        click.option(*names, option.field, help=option.help, **form)(with_settings)  # type: ignore[arg-type]
+        click.option(*names, option.field, help=option.help, **form)(with_flags)
     describe = f"The node's desired-state file. [{DEFAULT_CONFIG}]"
-    return click.option("--config", metavar="FILE", envvar="GPU_SHARING_CONFIG", help=describe)(with_settings)
+    return click.option("--config", metavar="FILE", envvar="GPU_SHARING_CONFIG", help=describe)(with_flags)
 
 
-def reloader() -> Callable[[], Settings]:
-    """A function that merges this command's options again, with the desired-state file as it is then."""
-    reload: Callable[[], Settings] = click.get_current_context().meta["reload"]
-    return reload
-
-
-def merge(flags: dict[str, Any]) -> Settings:
+def merge(flags: dict[str, Any], *, with_file: bool = True) -> Settings:
     """A flag beats a variable, and a variable beats the desired-state file."""
     config = _config_path(flags)
-    stored = profiles.read_desired_state(config)[0] if config else {}
+    stored = _stored(config) if config and with_file else {}
     values: dict[str, Any] = {}
     for option in OPTIONS:
         key = stored.get(option.key)

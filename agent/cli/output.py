@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 import click
 import msgspec
@@ -47,5 +48,25 @@ def table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(map(pad, line, widths)).rstrip() for line in lines)
 
 
-def on_terminal() -> bool:
-    return sys.stderr.isatty()
+@contextmanager
+def progress() -> Iterator[Callable[[str], None]]:
+    """Says on stderr what is being waited for: a spinner on a terminal, or a line for each change."""
+    shown: list[str] = []
+    with ExitStack() as stack:
+        spinner = None
+
+        def show(text: str) -> None:
+            nonlocal spinner
+            if shown == [text]:
+                return
+            shown[:] = [text]
+            if not sys.stderr.isatty():
+                click.echo(printable(text), err=True)
+                return
+            from rich.console import Console
+            from rich.text import Text
+
+            spinner = spinner or stack.enter_context(Console(stderr=True).status(""))
+            spinner.update(Text(printable(text)))
+
+        yield show

@@ -1,10 +1,19 @@
 """Builds the engine for a command, on the real node or on a simulated one."""
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from agent.engine.engine import Engine
+from agent.engine.observer import Observer
+from agent.engine.store import Store
+from agent.model.offering import Gate
 from agent.model.problems import UsageError
 from agent.model.settings import Settings
+from agent.node.driver import Driver
+from agent.node.node import Node
+from agent.node.system import System
+from agent.plugin import LocalKubelet
 
 if TYPE_CHECKING:
     from agent.sim import Simulator
@@ -16,3 +25,23 @@ def simulator(settings: Settings) -> "Simulator":
     if not settings.sim or not settings.sim_dir:
         raise UsageError("not-simulated", "no simulated node is named", "add --sim, such as --sim 4xrtx5080")
     return Simulator(settings.sim, Path(settings.sim_dir))
+
+
+def node(settings: Settings) -> Node:
+    if not settings.sim:
+        return Node(settings, Driver(settings.driver_root))
+    simulated = simulator(settings)
+    nvml = simulated.nvml()
+    return Node(settings, Driver(str(simulated.driver_root)), System(simulated.system_root), lambda _: nvml)
+
+
+def engine(settings: Settings, gate: Gate | None = None) -> Engine:
+    observer = Observer(node(settings), LocalKubelet(settings.kubelet_dir), gate)
+    return Engine(observer, Store(settings.state_dir))
+
+
+def xid_watcher(engine: Engine) -> list[str] | None:
+    """The watcher's command, short of the GPUs to watch."""
+    settings, library = engine.observer.node.settings, engine.observer.node.driver.nvml
+    program = [sys.executable, "-P", "-m", "agent.cli.xid_watcher"]
+    return [*program, settings.sim or "", settings.sim_dir or str(library)] if library else None

@@ -1,1 +1,1 @@
-"""One pass over the node, with its lock and stored state."""
+"""One pass over a node; the lock and the stored state."""

@@ -7,7 +7,7 @@ from agent.model.layout import Layout, Limits
 from agent.model.problems import Problem
 from agent.model.record import Receipt, Record
 from agent.model.settings import Placement
-from agent.model.value import Value
+from agent.model.value import Value, replace
 
 
 class Gpu(Value, frozen=True):
@@ -116,6 +116,8 @@ class Facts(Value, frozen=True, kw_only=True):
     """Why NVML cannot be used. A node with no NVIDIA GPU has no such problem, and no GPUs."""
     mps_problem: Problem | None = None
     """Why no MPS daemon can be started."""
+    host_problem: Problem | None = None
+    """Why `--mps-host` cannot be asked to start one now."""
     gpus: tuple[Gpu, ...] = ()
     daemons: tuple[Daemon, ...] = ()
     """In every pipe directory that is recorded, or that a layout could need."""
@@ -136,6 +138,10 @@ class Facts(Value, frozen=True, kw_only=True):
     rivals: dict[str, str] = {}
     """Resources that another device plugin offers to this kubelet, and its name."""
     record: Record = Record()
+
+    @property
+    def marker_placement(self) -> Placement:
+        return replace(self.placement, mps_root=self.record.mps_root or self.placement.mps_root)
 
     def daemon_in(self, pipe_dir: str) -> Daemon | None:
         return next((daemon for daemon in self.daemons if daemon.pipe_dir == pipe_dir), None)

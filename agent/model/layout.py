@@ -13,6 +13,8 @@ from agent.model.value import Value, digest
 
 LONGEST_PIPE_DIR = 87
 """In bytes. Past it the daemon exits with no message."""
+MOST_ORDINALS = 32
+"""The devices that one daemon can set limits for."""
 
 
 class Share(Value, frozen=True):

@@ -63,5 +63,9 @@ class NodeError(AgentError):
     """The driver, MPS or the file system failed. A later try may succeed."""
 
 
+class BusyError(NodeError):
+    """Work arrived after the node was last looked at. The step was not taken."""
+
+
 class StateError(AgentError):
     """The state directory cannot be read or written."""

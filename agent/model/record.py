@@ -54,6 +54,15 @@ class Published(Value, frozen=True):
     """The digest of the config that the plugin last loaded; null while a reload is owed."""
 
 
+class Xid(Value, frozen=True):
+    """A critical error that the driver raised on a GPU."""
+
+    number: int
+    boot_id: str
+    at: float
+    """Seconds from boot."""
+
+
 class Record(Value, frozen=True):
     """The agent's stored state. Every claim is written before the change that it covers."""
 
@@ -69,7 +78,7 @@ class Record(Value, frozen=True):
     pipe_dirs: tuple[str, ...] = ()
     """Any daemon in one of these is the agent's."""
     made: tuple[str, ...] = ()
-    """The directories that the agent made."""
+    """The directories and files that the agent made."""
     mounted: str | None = None
     """The tmpfs that the agent mounted."""
     receipts: dict[str, Receipt] = {}
@@ -77,3 +86,5 @@ class Record(Value, frozen=True):
     published: Published | None = None
     offered: str | None = None
     """The digest of the device list that the built-in plugin last took."""
+    xids: dict[str, Xid] = {}
+    """Each GPU's latest, by UUID."""

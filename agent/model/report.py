@@ -1,5 +1,6 @@
 """The JSON document of `plan`, `apply`, `status` and `reset`. Text is rendered from it."""
 
+import time
 from enum import StrEnum
 from typing import Literal
 
@@ -8,6 +9,11 @@ from agent.model.problems import Problem
 from agent.model.profile import Strategy
 from agent.model.steps import Kind
 from agent.model.value import Value
+
+
+def timestamp(seconds: float) -> str:
+    """RFC 3339, in UTC."""
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
 
 class State(StrEnum):
@@ -70,6 +76,10 @@ class GpuReport(Value, frozen=True):
     """As it is now."""
     trouble: Literal["lost", "unreadable"] | None
     shares: tuple[ShareReport, ...]
+    clients: int
+    """Of the agent's daemon. One daemon for several GPUs counts all of its clients on each."""
+    pods: tuple[str, ...]
+    """Those that hold it or a share of it, as `namespace/name`."""
     users: tuple[str, ...]
     """The processes and pods that keep it busy, for people."""
 
@@ -89,6 +99,28 @@ class Difference(Value, frozen=True):
     key: str
     before: str | None
     after: str | None
+
+
+class Event(Value, frozen=True, kw_only=True):
+    """One pass that changed the node, or what was asked of it. Also a line of `history.jsonl`."""
+
+    format_version: Literal[1] = 1
+    time: str
+    """RFC 3339, in UTC."""
+    command: str
+    state: State
+    profile: Profiles
+    steps: tuple[StepReport, ...]
+    problems: tuple[Problem, ...]
+    """Errors only."""
+
+
+class History(Value, frozen=True, kw_only=True):
+    """The output of `agent history --json`."""
+
+    format_version: Literal[1] = 1
+    events: tuple[Event, ...]
+    """Oldest first."""
 
 
 class Report(Value, frozen=True, kw_only=True):

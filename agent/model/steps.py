@@ -57,6 +57,12 @@ class SetLimits(Change, frozen=True, kw_only=True):
     spec: DaemonSpec
 
 
+class RemoveFiles(Change, frozen=True, kw_only=True):
+    """Takes away the directories and the tmpfs that the agent made for its daemons."""
+
+    kind: ClassVar[Kind] = "mps-daemon"
+
+
 class WriteMarker(Change, frozen=True, kw_only=True):
     kind: ClassVar[Kind] = "ready-marker"
     marker: Marker
@@ -79,14 +85,8 @@ class SwapDevices(Change, frozen=True, kw_only=True):
     digest: str
 
 
-class RemoveFiles(Change, frozen=True, kw_only=True):
-    """Takes away the directories and the tmpfs that the agent made for its daemons."""
-
-    kind: ClassVar[Kind] = "mps-daemon"
-
-
 GpuStep = EndStray | StopDaemon | SetComputeMode | StartDaemon | SetLimits
 """Changes to the GPUs and their daemons."""
-ClosingStep = WriteMarker | RestoreConfig | PublishConfig | SwapDevices | RemoveFiles
+ClosingStep = RemoveFiles | WriteMarker | RestoreConfig | PublishConfig | SwapDevices
 """Steps that wait until a fresh look at the node has found no `GpuStep` left."""
 Step = Withdraw | GpuStep | ClosingStep

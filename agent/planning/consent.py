@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from agent.model.facts import Facts
+from agent.model.facts import Facts, Holder
 from agent.model.hardware import Process
 from agent.model.layout import Layout
 from agent.model.problems import Problem
@@ -24,6 +24,8 @@ class Conflicts(Value, frozen=True):
     problems: tuple[Problem, ...]
     victims: tuple[Process, ...]
     """The processes that `force` consents to ending."""
+    holders: tuple[Holder, ...]
+    """Those of the users in the way that hold a share."""
 
 
 def conflicts(
@@ -45,7 +47,7 @@ def conflicts(
     victims: list[Process] = []
     busy: dict[str, tuple[str, ...]] = {}
     invaded: list[Problem] = []
-    in_the_way = set()
+    in_the_way: dict[str, tuple[Holder, ...]] = {}
     for uuid, usage in survey(facts, policy.ignore_process).items():
         if uuid in stopping:
             # A client that the user ignores still cannot outlive its daemon.
@@ -59,13 +61,14 @@ def conflicts(
             usage = Usage(outsiders=tuple(left) if uuid in under_mps else ())
         if not usage.users:
             continue
-        in_the_way.add(uuid)
+        in_the_way[uuid] = usage.holders
         if uuid in disrupted or usage.holders:
             busy[uuid] = usage.users
         else:
             invaded.append(obstacles.outside(facts, uuid, usage.users))
     problems = (*obstacles.busy(facts, busy), *invaded)
-    return Conflicts(frozenset(in_the_way), problems, tuple({p.pid: p for p in victims}.values()))
+    holders = tuple(holder for held in in_the_way.values() for holder in held)
+    return Conflicts(frozenset(in_the_way), problems, tuple({p.pid: p for p in victims}.values()), holders)
 
 
 def _can_end(process: Process) -> bool:

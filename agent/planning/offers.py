@@ -62,6 +62,9 @@ def closing_steps(
             gpus=everything, target=str(placement.marker), before=before, after="ready", marker=marker
         )
 
+    if not layout.gpus and (record.made or record.mounted):
+        yield RemoveFiles(gpus=(), target="the daemons' directories", before="present", after="removed")
+
     path = placement.plugin_config if layout.gpus and placement.plugin is Plugin.STOCK else None
     if record.published and record.published.path != path:
         yield RestoreConfig(
@@ -96,5 +99,3 @@ def closing_steps(
             after=offer_text(layout),
             digest=layout.digest,
         )
-    if not layout.gpus and (record.made or record.mounted):
-        yield RemoveFiles(gpus=(), target="the daemons' directories", before="present", after="removed")

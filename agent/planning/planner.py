@@ -6,7 +6,7 @@ repaired, and withholds the marker while any cannot.
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from agent.model.facts import Facts
+from agent.model.facts import Facts, Holder
 from agent.model.hardware import Process
 from agent.model.layout import Layout
 from agent.model.problems import Problem
@@ -39,6 +39,8 @@ class Plan(Value, frozen=True):
     """Another owner has something that the layout needs."""
     awaited: frozenset[str] = frozenset()
     """The GPUs whose users are in the way."""
+    holders: tuple[Holder, ...] = ()
+    """Those users that hold a share."""
     intact: frozenset[str] = frozenset()
     """The GPUs that already have their part of the layout."""
     verified: frozenset[str] = frozenset()
@@ -63,19 +65,24 @@ def plan(layout: Layout, in_force: Layout, facts: Facts, policy: Policy) -> Plan
     intact = set(uuids) - _gpus(changes) - unproven - set(offers.marker_for(layout, facts).withheld)
     hung = {gpu for daemon in silent if daemon.silence == "hung" for gpu in facts.gpus_of(daemon)}
 
+    hostless = _gpus(step for step in changes if isinstance(step, StartDaemon) and facts.host_problem)
+    waits = (facts.host_problem,) if facts.host_problem and hostless else ()
+
     restoring = bool(layout.gpus) and layout == in_force
-    attainable = not (restoring and (owners or found.gpus or unproven))
+    attainable = not (restoring and (owners or found.gpus or unproven or waits))
     if not attainable:
         stuck = _gpus(step for step in changes if step.disruptive and found.gpus.intersection(step.gpus))
+        stuck |= hostless
         changes = [] if owners else [step for step in changes if stuck.isdisjoint(step.gpus)]
     return Plan(
         steps=tuple(_framed(changes, layout, in_force, facts, found.victims, attainable)),
-        held_back=not restoring and bool(owners or found.gpus or silent),
-        blockers=owners + found.problems,
+        held_back=not restoring and bool(owners or found.gpus or silent or waits),
+        blockers=owners + found.problems + waits,
         failures=tuple(map(obstacles.silence, silent)),
         warnings=tuple(daemons.daemon_warnings(layout, facts)),
         contested=bool(owners),
         awaited=found.gpus,
+        holders=found.holders,
         intact=frozenset(intact),
         verified=frozenset(() if owners else intact - found.gpus - hung),
     )

@@ -64,7 +64,7 @@ def _unknown(gpu: Gpu, daemons: list[Daemon], facts: Facts) -> str | None:
         return "the driver did not list its processes"
     if any(d.silence or any(server.clients is None for server in d.servers) for d in daemons):
         return "MPS did not list its clients"
-    return facts.holders_problem and facts.holders_problem.message
+    return facts.holders_problem.message if facts.holders_problem else None
 
 
 def is_idle(stray: Stray, facts: Facts) -> bool:

@@ -15,6 +15,8 @@ LAUNCHER = """\
 '''exec' {python} -ISB "$0" "$@"
 '''
 import sys
+with open("/proc/self/comm", "w") as name:
+    name.write("nvidia-cuda-mps-{program}")
 sys.path.append({library!r})
 from agent.sim.mps.{program} import main
 sys.exit(main({folder!r}, {driver}))

@@ -1,0 +1,105 @@
+"""`agent env` and `agent exec`: wire up a client on bare metal. Neither needs root."""
+
+import math
+import os
+import shlex
+import signal
+import time
+from collections.abc import Callable, Mapping
+
+import click
+
+from agent.cli import wiring
+from agent.cli.options import node_options
+from agent.cli.output import progress
+from agent.model.problems import NodeError
+from agent.model.settings import Settings
+from agent.service import seats
+from agent.service.seats import Seat
+
+resource_option = click.option(
+    "--resource", metavar="NAME", help="The kind of share, such as gpu-2gb. [the only kind]"
+)
+gpu_option = click.option("--gpu", metavar="INDEX|UUID", help="Only this GPU.")
+
+
+def _shell(env: Mapping[str, str]) -> str:
+    return "\n".join(
+        f"export {name}={shlex.quote(env[name])}" if name in env else f"unset {name}"
+        for name in seats.VARIABLES
+    )
+
+
+def _docker(env: Mapping[str, str]) -> str:
+    words = ["--gpus", f"device={env['CUDA_VISIBLE_DEVICES']}"]
+    if (pipe_dir := env["CUDA_MPS_PIPE_DIRECTORY"]) != seats.NO_DAEMON:
+        fields = (f"{key}={pipe_dir}" for key in ("source", "target"))
+        quoted = (
+            '"{}"'.format(field.replace('"', '""')) if set(field) & set(',"') else field for field in fields
+        )
+        words += ["--ipc", "host", "--mount", ",".join(["type=bind", *quoted])]
+    return shlex.join(words + [word for name, value in env.items() for word in ("--env", f"{name}={value}")])
+
+
+def _systemd(env: Mapping[str, str]) -> str:
+    escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "%": "%%", "\n": "\\n", "\r": "\\r"})
+    return "\n".join(["[Service]", *(f'Environment="{k}={v.translate(escapes)}"' for k, v in env.items())])
+
+
+_FORMATS: dict[str, Callable[[Mapping[str, str]], str]] = {
+    "shell": _shell,
+    "docker": _docker,
+    "systemd": _systemd,
+}
+
+
+@click.command()
+@resource_option
+@gpu_option
+@click.option("--format", "form", type=click.Choice(list(_FORMATS)), default="shell", help="[shell]")
+@node_options
+def env(settings: Settings, resource: str | None, gpu: str | None, form: str) -> None:
+    """Print the wiring for a share or a whole GPU. Unlike exec, it reserves nothing."""
+    system = wiring.node(settings).system
+    found = seats.ready_marker(settings.placement, system)
+    click.echo(_FORMATS[form](seats.matching(found, resource, gpu)[0].env))
+
+
+@click.command("exec", context_settings={"allow_interspersed_args": False})
+@resource_option
+@gpu_option
+@click.option("--wait", is_flag=True, help="Wait for a free share, and for the node to be ready.")
+@click.argument("command", metavar="-- COMMAND...", nargs=-1, required=True)
+@node_options
+def exec_(
+    settings: Settings, resource: str | None, gpu: str | None, wait: bool, command: tuple[str, ...]
+) -> None:
+    """Take a free share, and become COMMAND. The share is free again when that ends.
+
+    --timeout implies --wait. Exits 4 if no share is free, and 1 if the node is not ready.
+    """
+    system = wiring.node(settings).system
+    patience = (math.inf if wait else 0) if settings.timeout is None else settings.timeout
+    deadline = time.monotonic() + patience
+    with progress() as show:
+        while True:
+            try:
+                seat = seats.take(settings.placement, system, resource, gpu)
+                break
+            except NodeError as refusal:
+                if time.monotonic() >= deadline:
+                    raise
+                show(f"waiting: {refusal}")
+                time.sleep(0.2)
+    _become(command, seat)
+
+
+def _become(command: tuple[str, ...], seat: Seat) -> None:
+    inherited = {name: value for name, value in os.environ.items() if name not in seats.VARIABLES}
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would too.
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], command, inherited | seat.env)
+    except (OSError, ValueError) as failure:
+        click.echo(f"error: cannot run {command[0]!r}: {getattr(failure, 'strerror', failure)}", err=True)
+        raise click.exceptions.Exit(127 if isinstance(failure, FileNotFoundError) else 126) from None

@@ -1,0 +1,157 @@
+"""`agent plan`, `apply`, `status` and `reset`."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+import click
+import msgspec
+
+from agent.cli import wiring
+from agent.cli.options import node_options
+from agent.cli.output import json_option, print_json, progress
+from agent.cli.reports import report_text
+from agent.engine import reports
+from agent.engine.assessment import Wish, assess
+from agent.engine.engine import Manner
+from agent.engine.store import RUN_LOCK
+from agent.model.facts import Facts
+from agent.model.problems import UsageError, errors, warning
+from agent.model.profile import Request
+from agent.model.report import Report, State
+from agent.model.settings import OnBusy, Placement, Plugin, Settings
+from agent.model.value import replace
+from agent.node.launch import HOST_ABSENT
+from agent.service import delegation, selection
+
+HOST_SECONDS = 30.0
+"""How long an absent mps-host is waited for where no --timeout says."""
+
+
+@click.command()
+@click.option("--check", is_flag=True, help="Exit 3 if any step is pending.")
+@click.option("--facts", "facts_file", metavar="FILE", help="Plan for the node whose `agent facts` this is.")
+@json_option
+@node_options
+def plan(settings: Settings, check: bool, facts_file: str | None, as_json: bool) -> None:
+    """Show what apply would do, and change nothing."""
+    if facts_file:
+        facts = _read_facts(facts_file)
+        given = {name for name in Placement.__struct_fields__ if name in settings.given}
+        placement = replace(facts.placement, **{name: getattr(settings.placement, name) for name in given})
+        seen = assess(_wish(replace(settings, placement=placement)), facts)
+    else:
+        seen = wiring.engine(settings).preview(_wish(settings))
+    report = reports.foresee(seen)
+    _finish(report, as_json, 0 if report.state is State.PENDING and not check else None)
+
+
+@click.command()
+@json_option
+@node_options
+def apply(settings: Settings, as_json: bool) -> None:
+    """Bring the node to the profile, or keep it on the last good one."""
+    engine = wiring.engine(settings)
+    wishes: list[Wish] = []
+
+    def one_pass() -> Report:
+        if answer := delegation.ask(settings.state_dir, delegation.Question(settings)):
+            return answer
+        if engine.store.is_locked(RUN_LOCK):
+            return delegation.STARTING
+        if settings.on_busy in (OnBusy.CORDON, OnBusy.DRAIN):
+            message = (
+                f"--on-busy {settings.on_busy} needs the plugin inside `agent run`, which is not running"
+            )
+            raise UsageError("bad-option", message, "start it, or use --on-busy wait")
+        wishes[:] = wishes or [_wish(settings)]
+        report = engine.apply(wishes[0], Manner("apply", upkeep=settings.on_busy is OnBusy.WAIT)).report
+        if settings.placement.plugin is Plugin.BUILTIN and report.ready:
+            unserved = warning("not-offered", "the shares are on offer only while `agent run` is running")
+            return replace(report, problems=(*report.problems, unserved))
+        return report
+
+    _finish(_patiently(one_pass, settings), as_json)
+
+
+@click.command()
+@json_option
+@node_options
+def status(settings: Settings, as_json: bool) -> None:
+    """Show what is in force, and whether it has drifted."""
+    engine = wiring.engine(settings)
+    wish = Wish.of(Request(None, None), replace(settings, on_busy=None))
+    if remembered := engine.remembered(wish):
+        wish = remembered
+    elif selection.has_source(settings):
+        wish = _wish(settings)
+    else:
+        unused = warning("never-applied", f"{settings.state_dir} knows of no profile", "see `agent apply`")
+        wish = replace(wish, request=Request(None, None, (unused,)), reset=True)
+    _finish(reports.describe(engine.preview(wish)), as_json)
+
+
+@click.command()
+@json_option
+@node_options
+def reset(settings: Settings, as_json: bool) -> None:
+    """Put the node back as it was found."""
+    engine = wiring.engine(settings)
+    if engine.store.is_locked(RUN_LOCK):
+        message = "`agent run` looks after this node, and would apply its profile again"
+        _finish(delegation.refusal(message, 'stop it first, or give it the profile "unshared"'), as_json)
+    wish = Wish.of(Request(None, None), settings)
+    placement = (engine.remembered(wish) or wish).placement
+    placement = replace(placement, keep_compute_mode=settings.placement.keep_compute_mode)
+    wish = replace(wish, placement=placement, reset=True)
+    _finish(_patiently(lambda: engine.apply(wish, Manner("reset")).report, settings), as_json)
+
+
+def _wish(settings: Settings) -> Wish:
+    selection.check(settings)
+    if not selection.has_source(settings):
+        fix = "name a file or directory with -f, such as `-f profiles/`"
+        raise UsageError("no-source", "no source of profiles was given", fix)
+    return Wish.of(selection.read_request(settings), settings)
+
+
+def _read_facts(file: str) -> Facts:
+    try:
+        return msgspec.json.decode(Path(file).read_bytes(), type=Facts)
+    except (OSError, ValueError, RecursionError) as failure:
+        fix = "make it on the node with `agent facts > FILE`"
+        raise UsageError("bad-facts", f"{file} holds no facts: {failure}", fix) from None
+
+
+def _patiently(one_pass: Callable[[], Report], settings: Settings) -> Report:
+    """Repeats the pass for as long as the settings say to wait. The lock is free in between."""
+    started, report = time.monotonic(), one_pass()
+    steps = report.steps
+    with progress() as show:
+        while report.state is State.BLOCKED and time.monotonic() - started < _patience(report, settings):
+            show(f"waiting: {errors(report.problems)[0]}")
+            time.sleep(0.5)
+            report = one_pass()
+            steps += report.steps
+    return replace(report, steps=steps, changed=bool(steps))
+
+
+def _patience(report: Report, settings: Settings) -> float:
+    codes = {problem.code for problem in errors(report.problems)}
+    waits = settings.on_busy in (OnBusy.WAIT, OnBusy.CORDON, OnBusy.DRAIN)
+    if codes & {"another-owner", "untrusted-directory", "agent-running"} or not (
+        waits or codes <= {HOST_ABSENT, "agent-starting"}
+    ):
+        return 0
+    if settings.timeout is not None:
+        return settings.timeout
+    return float("inf") if waits else HOST_SECONDS
+
+
+def _finish(report: Report, as_json: bool, exit_code: int | None = None) -> NoReturn:
+    if as_json:
+        print_json(report)
+    else:
+        click.echo(report_text(report, click.get_current_context().command.name or ""))
+    raise click.exceptions.Exit(report.state.exit_code if exit_code is None else exit_code)

@@ -1,0 +1,48 @@
+"""`agent facts` and `agent history`."""
+
+from pathlib import Path
+
+import click
+
+from agent.cli import wiring
+from agent.cli.options import node_options
+from agent.cli.output import json_option, print_json, printable, problem_text
+from agent.cli.reports import state_text, steps_text
+from agent.engine import history as stored_history
+from agent.model.report import Event, History
+from agent.model.settings import Settings
+
+
+@click.command()
+@json_option
+@node_options
+def facts(settings: Settings, as_json: bool) -> None:
+    """Print all that planning needs to know of this node, always as JSON.
+
+    Give the output to `agent plan --facts` on any machine.
+    """
+    found = wiring.engine(settings).facts(settings.placement)
+    print_json(found)
+    if found.driver_problem:
+        click.echo(problem_text(found.driver_problem), err=True)
+        raise click.exceptions.Exit(1)
+
+
+@click.command()
+@click.option("--last", type=click.IntRange(1), metavar="N", help="Only the latest N events.")
+@json_option
+@node_options
+def history(settings: Settings, last: int | None, as_json: bool) -> None:
+    """Show what changed on this node, and when."""
+    events = stored_history.read(Path(settings.state_dir))[-(last or 0) :]
+    if as_json:
+        print_json(History(events=events))
+    else:
+        click.echo("\n\n".join(map(_event_text, events)) or f"{settings.state_dir} has no history")
+
+
+def _event_text(event: Event) -> str:
+    names = {"requested": event.profile.requested, "in force": event.profile.effective}
+    profiles = "".join(f', {role} "{printable(name)}"' for role, name in names.items() if name)
+    title = f"{event.time} {event.command}: {state_text(event.state)}{profiles}"
+    return "\n".join([steps_text(event.steps, title) or title, *map(problem_text, event.problems)])

@@ -1,0 +1,74 @@
+"""`agent wait`, `pause` and `resume`."""
+
+import math
+import time
+
+import click
+
+from agent.cli import wiring
+from agent.cli.options import node_options
+from agent.cli.output import progress
+from agent.model.problems import NodeError, UsageError
+from agent.model.report import State, timestamp
+from agent.model.settings import Plugin, Settings, parse_duration
+from agent.model.value import digest
+from agent.node import marker, stock
+from agent.node.system import System
+from agent.service import delegation
+
+LONGEST_PAUSE = 30 * 86400
+
+
+@click.command()
+@node_options
+def wait(settings: Settings) -> None:
+    """Block until a verified profile is in force, or until --timeout.
+
+    It needs only to read --mps-root, and under the stock plugin --plugin-config.
+    """
+    system = wiring.node(settings).system
+    deadline = time.monotonic() + (math.inf if settings.timeout is None else settings.timeout)
+    with progress() as show:
+        while doubt := _doubt(settings, system):
+            latest = delegation.ask(settings.state_dir, delegation.Question())
+            if latest and latest.state is State.NO_GPU:
+                return
+            if time.monotonic() >= deadline:
+                raise NodeError("not-ready", f"the node is not ready: {doubt}", "see `agent status`")
+            show(f"waiting: {doubt}")
+            time.sleep(0.1)
+
+
+def _doubt(settings: Settings, system: System) -> str | None:
+    found = marker.read(settings.placement)
+    doubt = marker.doubt(found, settings.placement, system.boot_id())
+    if doubt or not found or found.layout.placement.plugin is not Plugin.STOCK:
+        return doubt
+    written_to = found.layout.placement.plugin_config
+    config = settings.placement.plugin_config if "plugin_config" in settings.given else written_to
+    matches = config and stock.published_digest(config) == digest(found.layout.plugin_config)
+    return None if matches else f"{config} is not yet the config of the profile in force"
+
+
+@click.command()
+@click.option("--for", "duration", default="1h", metavar="DURATION", help="How long. [1h]")
+@node_options
+def pause(settings: Settings, duration: str) -> None:
+    """Keep `agent run` from taking steps for a time. It still withdraws what stops being true."""
+    try:
+        seconds = parse_duration(duration)
+    except ValueError as reason:
+        raise UsageError("bad-option", f"--for: {reason}") from None
+    if seconds > LONGEST_PAUSE:
+        raise UsageError("bad-option", "--for: the longest pause is 30d", "stop `agent run` instead")
+    until = time.time() + seconds
+    wiring.engine(settings).store.pause(until)
+    click.echo(f"paused until {timestamp(until)}")
+
+
+@click.command()
+@node_options
+def resume(settings: Settings) -> None:
+    """End a pause."""
+    wiring.engine(settings).store.resume()
+    click.echo("resumed")

@@ -1,0 +1,15 @@
+"""The process that `agent run` starts to watch for XIDs. It loads only NVML, to stay small."""
+
+import sys
+from pathlib import Path
+
+from agent.node import binding, xids
+
+if __name__ == "__main__":
+    spec, place, *gpus = sys.argv[1:]
+    if spec:
+        from agent.sim import Simulator
+
+        xids.report(Simulator(spec, Path(place)).nvml(), gpus)
+    else:
+        xids.report(binding.load(Path(place)), gpus)

@@ -1,0 +1,152 @@
+"""Carries steps out. Neighbouring steps of one type go together, since each costs a process or more."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from agent.engine.assessment import Assessment
+from agent.model.layout import Layout
+from agent.model.offering import Gate
+from agent.model.problems import NodeError, Problem
+from agent.model.record import Record
+from agent.model.steps import (
+    EndStray,
+    PublishConfig,
+    RemoveFiles,
+    RestoreConfig,
+    SetComputeMode,
+    SetLimits,
+    StartDaemon,
+    Step,
+    StopDaemon,
+    SwapDevices,
+    Withdraw,
+    WriteMarker,
+)
+from agent.model.value import digest, replace
+from agent.node import marker, premises, processes, stock
+from agent.node.census import MOST_CALLS
+from agent.node.daemons import Daemons
+from agent.node.node import Node
+
+S = TypeVar("S")
+
+
+@dataclass
+class Actions:
+    """Each action leaves in `record` what it has proved, also when its neighbour fails."""
+
+    node: Node
+    gate: Gate | None
+    seen: Assessment
+    layout: Layout
+    record: Record
+    warnings: list[Problem] = field(default_factory=list)
+
+    def take(self, steps: Sequence[Step]) -> None:
+        """`steps` are all of one type."""
+        try:
+            _ACTIONS[type(steps[0])](self, steps)
+        except OSError as failure:
+            raise NodeError("step-failed", f"the {steps[0].kind} step failed: {failure}") from failure
+
+    @property
+    def _daemons(self) -> Daemons:
+        return self.node.daemons(self.layout.placement)
+
+    def withdraw(self, steps: Sequence[Withdraw]) -> None:
+        (step,) = steps
+        if self.gate:
+            self.gate.withdraw(step.gpus)
+        marker.remove(self.seen.facts.marker_placement)
+        if step.victims:
+            self._daemons.end_clients(
+                step.victims, list(filter(self.seen.facts.is_ours, self.seen.facts.daemons))
+            )
+
+    def end_strays(self, steps: Sequence[EndStray]) -> None:
+        processes.end([step.stray.process for step in steps], grace=1)
+
+    def stop_daemons(self, steps: Sequence[StopDaemon]) -> None:
+        _each(lambda step: self._daemons.stop(step.daemon, force=step.force), steps)
+
+    def set_modes(self, steps: Sequence[SetComputeMode]) -> None:
+        self.node.set_modes(steps)
+
+    def start_daemons(self, steps: Sequence[StartDaemon]) -> None:
+        specs = [step.spec for step in steps]
+        self._daemons.prepare(specs)
+        _each(self._daemons.start, specs)
+
+    def set_limits(self, steps: Sequence[SetLimits]) -> None:
+        receipts = {}
+
+        def limit(step: SetLimits) -> None:
+            receipts[step.spec.pipe_dir] = self._daemons.set_limits(step.spec, self.seen.facts.boot_id)
+
+        try:
+            _each(limit, steps)
+        finally:
+            self.record = replace(self.record, receipts=self.record.receipts | receipts)
+
+    def write_marker(self, steps: Sequence[WriteMarker]) -> None:
+        marker.write(steps[0].marker)
+
+    def restore_config(self, steps: Sequence[RestoreConfig]) -> None:
+        if self.record.published:
+            self.warnings += stock.restore(self.record.published, self.node.settings.kubelet_dir)
+        if not self.layout.gpus:
+            self._remove(self._config_dirs())
+        self.record = replace(self.record, published=None)
+
+    def publish_config(self, steps: Sequence[PublishConfig]) -> None:
+        (step,) = steps
+        stock.publish(step.path, step.config)
+        pipe_dirs = [spec.pipe_dir for spec in self.layout.daemons]
+        self.warnings += stock.reload(step.path, self.node.settings.kubelet_dir, pipe_dirs)
+        if published := self.record.published:
+            self.record = replace(self.record, published=replace(published, loaded=digest(step.config)))
+
+    def swap_devices(self, steps: Sequence[SwapDevices]) -> None:
+        if self.gate:
+            self.gate.offer(self.layout, self.seen.plan.verified, self.seen.facts.holders)
+        self.record = replace(self.record, offered=steps[0].digest)
+
+    def remove_files(self, steps: Sequence[RemoveFiles]) -> None:
+        premises.unmount_shm(self.record.mounted)
+        self.record = replace(self.record, mounted=None)
+        self._remove(set(self.record.made) - self._config_dirs())
+
+    def _config_dirs(self) -> set[str]:
+        """Those that the agent made for the plugin's config."""
+        published = self.record.published
+        return set(map(str, Path(published.path).parents)) & set(self.record.made) if published else set()
+
+    def _remove(self, made: set[str]) -> None:
+        premises.remove(made)
+        self.record = replace(self.record, made=tuple(path for path in self.record.made if path not in made))
+
+
+_ACTIONS: dict[type, Callable[[Actions, Any], None]] = {
+    Withdraw: Actions.withdraw,
+    EndStray: Actions.end_strays,
+    StopDaemon: Actions.stop_daemons,
+    SetComputeMode: Actions.set_modes,
+    StartDaemon: Actions.start_daemons,
+    SetLimits: Actions.set_limits,
+    WriteMarker: Actions.write_marker,
+    RestoreConfig: Actions.restore_config,
+    PublishConfig: Actions.publish_config,
+    SwapDevices: Actions.swap_devices,
+    RemoveFiles: Actions.remove_files,
+}
+
+
+def _each(action: Callable[[S], None], items: Sequence[S]) -> None:
+    """Every item has had its turn by the time that the first failure is raised."""
+    with ThreadPoolExecutor(MOST_CALLS) as pool:
+        futures = [pool.submit(action, item) for item in items]
+    for future in futures:
+        future.result()

@@ -1,0 +1,97 @@
+"""Keeps the record true across a crash: claims are made before a change, and given up only after it."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from agent.engine.assessment import Assessment, Goal
+from agent.model.facts import Facts
+from agent.model.record import LastGood, Record
+from agent.model.settings import Placement, Plugin
+from agent.model.steps import (
+    PublishConfig,
+    RestoreConfig,
+    SetComputeMode,
+    SetLimits,
+    StartDaemon,
+    Step,
+    WriteMarker,
+)
+from agent.model.value import replace
+from agent.node import files, premises, shares, stock
+
+
+def claimed(record: Record, steps: Sequence[Step], placement: Placement, facts: Facts) -> Record:
+    """The record to store before `steps` are taken."""
+    starts = [step.spec for step in steps if isinstance(step, StartDaemon)]
+    relimited = {step.spec.pipe_dir for step in steps if isinstance(step, SetLimits)}
+    shared = {gpu for step in steps if isinstance(step, SetComputeMode | StartDaemon) for gpu in step.gpus}
+    found_modes = {
+        gpu.card.uuid: gpu.compute_mode
+        for gpu in facts.gpus
+        if gpu.card.uuid in shared and gpu.compute_mode and not placement.keep_compute_mode
+    }
+    persistent = [step.gpus[0] for step in steps if isinstance(step, SetComputeMode) and step.persistent]
+    unmounted = [spec.shm for spec in starts if spec.shm and not Path(spec.shm).is_mount()]
+    published = record.published
+    for step in steps:
+        if isinstance(step, PublishConfig) and not published:
+            published = stock.as_found(step.path)
+        elif isinstance(step, PublishConfig | RestoreConfig) and published:
+            published = replace(published, loaded=None)
+    return replace(
+        record,
+        mps_root=placement.mps_root if starts or _has(steps, WriteMarker) else record.mps_root,
+        found_modes=found_modes | record.found_modes,
+        made_persistent=_joined(record.made_persistent, persistent),
+        pipe_dirs=_joined(record.pipe_dirs, [spec.pipe_dir for spec in starts]),
+        made=_joined(
+            record.made, [str(new) for path in _paths(steps, placement) for new in files.missing(path)]
+        ),
+        mounted=unmounted[0] if unmounted and not facts.simulated else record.mounted,
+        receipts={key: receipt for key, receipt in record.receipts.items() if key not in relimited},
+        published=published,
+    )
+
+
+def settled(seen: Assessment, goal: Goal) -> Record:
+    """The record to store once a fresh look has found `goal` fully in force."""
+    facts, record = seen.facts, seen.facts.record
+    in_use = {spec.pipe_dir for spec in goal.layout.daemons}
+    in_use |= {daemon.pipe_dir for daemon in facts.daemons} | {stray.pipe_dir for stray in facts.strays}
+    record = replace(
+        record,
+        pipe_dirs=tuple(pipe_dir for pipe_dir in record.pipe_dirs if pipe_dir in in_use),
+        receipts={key: receipt for key, receipt in record.receipts.items() if key in in_use},
+        offered=record.offered if goal.profile and goal.layout.placement.plugin is Plugin.BUILTIN else None,
+    )
+    if goal.profile:
+        cards = tuple(gpu.card for gpu in facts.gpus)
+        last_good = LastGood(goal.profile.name, goal.profile.content, goal.layout.placement, cards)
+        return replace(record, last_good=last_good)
+    # What could not be put back stays owed: the modes of a lost GPU, or all under --keep-compute-mode.
+    restored = set() if goal.layout.placement.keep_compute_mode else seen.plan.intact
+    return replace(
+        record,
+        last_good=None,
+        mps_root=None,
+        found_modes={gpu: mode for gpu, mode in record.found_modes.items() if gpu not in restored},
+        made_persistent=tuple(gpu for gpu in record.made_persistent if gpu not in restored),
+    )
+
+
+def _paths(steps: Sequence[Step], placement: Placement) -> Iterator[Path]:
+    for step in steps:
+        if isinstance(step, StartDaemon):
+            yield from premises.directories(placement, step.spec)
+        elif isinstance(step, WriteMarker):
+            yield shares.lock_file(placement) if placement.plugin is Plugin.NONE else Path(placement.mps_root)
+        elif isinstance(step, PublishConfig):
+            yield Path(step.path).parent
+
+
+def _has(steps: Sequence[Step], kind: type) -> bool:
+    return any(isinstance(step, kind) for step in steps)
+
+
+def _joined(old: Sequence[str], new: Sequence[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys((*old, *new)))

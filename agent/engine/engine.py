@@ -1,0 +1,186 @@
+"""What the commands and the loop ask of a node: look at it, plan for it, or converge it."""
+
+import time
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from agent.engine import history, reports
+from agent.engine.assessment import Assessment, Wish, assess
+from agent.engine.convergence import Pass
+from agent.engine.observer import Observer
+from agent.engine.store import Store
+from agent.model.facts import Facts
+from agent.model.problems import Problem, StateError, errors, warning
+from agent.model.profile import Request
+from agent.model.record import LastRequest, Record, Xid
+from agent.model.report import Profiles, Report, State
+from agent.model.settings import Placement, Plugin
+from agent.model.steps import GpuStep, Withdraw
+from agent.model.value import replace
+from agent.node import marker, premises, roster
+from agent.node.nvml import DRIVER_SILENT
+from agent.profiles import restore
+
+
+@dataclass(frozen=True)
+class Outcome:
+    report: Report
+    seen: Assessment | None = None
+    """None if the state directory could not be used."""
+    failure: Problem | None = None
+    """Why the requested profile was given up halfway."""
+
+
+@dataclass(frozen=True)
+class Manner:
+    """How a pass goes about its wish."""
+
+    command: str = "apply"
+    upkeep: bool = False
+    """Repair last-good while a change is blocked. Otherwise a blocked pass changes nothing at all."""
+    cordon: bool = False
+    """While a change is blocked, offer no free share of the GPUs that it will touch."""
+    hands_off: bool = False
+    """Take no step, but still withdraw what is no longer true."""
+    remember: bool = True
+    """Store the request, for `status`."""
+    xids: Mapping[str, int] = field(default_factory=dict)
+    """The critical XIDs since the last pass, by GPU."""
+
+
+@dataclass(frozen=True)
+class Engine:
+    observer: Observer
+    store: Store
+
+    def facts(self, placement: Placement) -> Facts:
+        return self.observer.look(placement, self.store.load())
+
+    def preview(self, wish: Wish) -> Assessment:
+        """Takes no lock and writes nothing."""
+        return assess(wish, self.facts(wish.placement))
+
+    def remembered(self, wish: Wish) -> Wish | None:
+        """What the last pass was asked for."""
+        record = self.store.load()
+        if stored := record.request:
+            usable = stored.name and stored.content and not stored.errors
+            profile = (
+                restore(stored.name, stored.content) if usable and stored.name and stored.content else None
+            )
+            return replace(
+                wish, request=Request(stored.name, profile, stored.errors), placement=stored.placement
+            )
+        if good := record.last_good:
+            return replace(
+                wish, request=Request(good.name, restore(good.name, good.content)), placement=good.placement
+            )
+        return None
+
+    def apply(self, wish: Wish, manner: Manner) -> Outcome:
+        try:
+            with self.store.locked():
+                return self._apply(wish, manner)
+        except StateError as failure:
+            ready = self._withdraw_if_untrue(wish.placement)
+            simulated, profile = self.observer.node.simulated, Profiles(wish.request.name)
+            problems = (failure.problem,)
+            return Outcome(
+                Report(
+                    state=State.FAILED, ready=ready, simulated=simulated, profile=profile, problems=problems
+                )
+            )
+
+    def _apply(self, wish: Wish, manner: Manner) -> Outcome:
+        stored = self.store.load()
+        work = Pass(self.observer, self.store, self._with_xids(stored, manner.xids), wish)
+        if work.record != stored:
+            self.store.save(work.record)
+        seen = work.assess(wish) if manner.hands_off else work.converge(wish, upkeep=manner.upkeep)
+        untouched = seen.plan.held_back and not work.taken and not manner.upkeep
+        if not untouched:
+            seen = self._uphold(work, seen, manner)
+            self._conclude(work, seen, manner)
+        if manner.hands_off:
+            return Outcome(reports.describe(seen), seen)
+        report = reports.recount(seen, work.taken, work.problems)
+        if work.record != stored or work.taken:
+            self.store.save_spare(work.record)
+            history.append(self.store.directory, manner.command, report)
+        if wish.reset and work.record == Record():
+            self.store.clear()
+        return Outcome(report, seen, work.failure)
+
+    def _uphold(self, work: Pass, seen: Assessment, manner: Manner) -> Assessment:
+        """However the pass has ended, the marker and the device list say only what is true."""
+        facts, gate = seen.facts, self.observer.gate
+        if facts.driver_problem and facts.driver_problem.code == DRIVER_SILENT:
+            self._withdraw_if_untrue(facts.marker_placement)
+            return seen
+        untrue = not seen.kept or any(isinstance(step, Withdraw | GpuStep) for step in seen.upkeep.steps)
+        if facts.marked and facts.record.mps_root and (untrue or (facts.marker and not seen.enforced)):
+            with suppress(OSError):
+                marker.remove(facts.marker_placement)
+                work.facts = replace(work.facts, marked=False, marker=None)
+                seen = work.assess(seen.wish)
+        # Registering beside another plugin would take its resource from it.
+        ours = seen.in_force.placement.plugin is Plugin.BUILTIN and not seen.upkeep.contested
+        if gate and ours and seen.in_force.gpus:
+            cordoned = _touched(seen) if manner.cordon and seen.plan.awaited else ()
+            gate.offer(seen.in_force, seen.upkeep.verified.difference(cordoned), facts.holders)
+        elif gate:
+            gate.withdraw([gpu.card.uuid for gpu in facts.gpus])
+        return seen
+
+    def _conclude(self, work: Pass, seen: Assessment, manner: Manner) -> None:
+        record, wish = work.record, seen.wish
+        if self.store.is_damaged():
+            message = "state.json was damaged, and has been rebuilt from its spare copy"
+            work.problems.append(warning("state-restored", message, "check the disk"))
+            self.store.save(record)
+        request = record.request
+        if wish.reset:
+            request = None if not record.last_good else request
+        elif manner.remember and (seen.facts.gpus or seen.facts.driver_problem):
+            profile = wish.request.profile
+            request = LastRequest(
+                wish.request.name,
+                profile.content if profile else None,
+                wish.placement,
+                errors(wish.request.problems),
+            )
+        # A GPU that has really gone away is reset by the time that it is back.
+        away = {
+            gpu.card.uuid
+            for gpu in seen.facts.gpus
+            if gpu.trouble and not (gpu.reason or "").startswith("XID")
+        }
+        xids = {gpu: xid for gpu, xid in record.xids.items() if gpu not in away and not wish.reset}
+        try:
+            work.save(replace(record, request=request, xids=xids))
+        except StateError as failure:
+            work.problems.append(failure.problem)
+        premises.trim_logs(seen.in_force.placement, record.pipe_dirs)
+
+    def _with_xids(self, record: Record, new: Mapping[str, int]) -> Record:
+        boot_id, now = self.observer.node.system.boot_id(), time.clock_gettime(time.CLOCK_BOOTTIME)
+        raised = {gpu: Xid(number, boot_id, now) for gpu, number in new.items()}
+        return replace(record, xids=roster.live_xids(record.xids, boot_id, now) | raised)
+
+    def _withdraw_if_untrue(self, placement: Placement) -> bool:
+        """For when nothing else can be known. Returns whether the marker stands."""
+        found = marker.read(placement)
+        if not marker.doubt(found, placement, self.observer.node.system.boot_id()):
+            return True
+        if found:
+            with suppress(OSError):
+                marker.remove(placement)
+            if self.observer.gate:
+                self.observer.gate.withdraw([gpu.card.uuid for gpu in found.layout.gpus])
+        return False
+
+
+def _touched(seen: Assessment) -> Collection[str]:
+    withdrawals = [step for step in seen.plan.steps if isinstance(step, Withdraw)]
+    return seen.plan.awaited.union(*(step.gpus for step in withdrawals))

@@ -1,0 +1,163 @@
+"""The state directory: the lock, the record, and a pause."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+
+from agent.model.problems import NodeError, StateError
+from agent.model.record import FORMAT_VERSION, Record
+from agent.model.value import Value, replace
+from agent.node import files
+from agent.profiles import restore
+
+log = logging.getLogger(__name__)
+
+LOCK_SECONDS = 300.0
+RUN_LOCK = "run.lock"
+"""Held by `agent run` for as long as it runs."""
+
+
+class _Versioned(Value, frozen=True):
+    format_version: int
+
+
+class _Pause(Value, frozen=True):
+    until: float
+    """Seconds since the epoch."""
+    format_version: int = 1
+
+
+class Store:
+    def __init__(self, directory: str) -> None:
+        self.directory = Path(directory)
+        self.pause_file = self.directory / "pause.json"
+        self._file = self.directory / "state.json"
+        self._spare = self.directory / "state.spare.json"
+
+    @contextmanager
+    def locked(self, name: str = "lock", seconds: float = LOCK_SECONDS) -> Iterator[None]:
+        import filelock
+
+        lock = filelock.FileLock(self.directory / name, mode=0o600)
+        with self._writing():
+            files.make_directory(self.directory)
+            try:
+                with suppress(filelock.Timeout):
+                    lock.acquire(timeout=min(seconds, 1), poll_interval=0.005)
+                if not lock.is_locked:
+                    log.info("waiting for another agent to finish with %s", self.directory)
+                    lock.acquire(timeout=max(seconds - 1, 0))
+            except filelock.Timeout:
+                message = f"another agent holds {lock.lock_file}"
+                raise StateError("state-locked", message, "wait for it to finish, or end it") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def is_locked(self, name: str) -> bool:
+        if not os.path.lexists(self.directory / name):
+            return False
+        try:
+            with self.locked(name, seconds=0.05):
+                return False
+        except StateError as failure:
+            return failure.problem.code == "state-locked"
+
+    def load(self) -> Record:
+        if problem := files.distrust(self._file):
+            raise StateError(problem.code, problem.message, problem.fix)
+        try:
+            return self._decode(self._file)
+        except (FileNotFoundError, NotADirectoryError):
+            return Record()
+        except PermissionError as failure:
+            raise StateError("state-unreadable", f"cannot read {self._file}", "run as root") from failure
+        except (OSError, ValueError) as damage:
+            return self._from_spare(damage)
+
+    def save(self, record: Record) -> None:
+        with self._writing():
+            files.write(self._file, msgspec.json.encode(record) + b"\n")
+
+    def save_spare(self, record: Record) -> None:
+        """A second copy, as of the end of a pass. Failing to write it fails nothing."""
+        with suppress(OSError):
+            files.write(self._spare, msgspec.json.encode(record) + b"\n", durable=False)
+
+    def is_damaged(self) -> bool:
+        try:
+            self._decode(self._file)
+        except (OSError, ValueError) as failure:
+            return not isinstance(failure, FileNotFoundError | NotADirectoryError)
+        return False
+
+    def clear(self) -> None:
+        with self._writing():
+            for file in (self._spare, self.pause_file, self._file):
+                file.unlink(missing_ok=True)
+
+    def paused_until(self) -> float:
+        try:
+            return msgspec.json.decode(files.read(self.pause_file), type=_Pause).until
+        except (OSError, ValueError):
+            return 0
+
+    def pause(self, until: float) -> None:
+        with self._writing():
+            files.make_directory(self.directory)
+            files.write(self.pause_file, msgspec.json.encode(_Pause(until)) + b"\n")
+
+    def resume(self) -> None:
+        with self._writing():
+            self.pause_file.unlink(missing_ok=True)
+
+    def _decode(self, file: Path) -> Record:
+        content = files.read(file)
+        version = msgspec.json.decode(content, type=_Versioned).format_version
+        if version > FORMAT_VERSION:
+            message = f"{file} has format {version}, and this agent reads up to {FORMAT_VERSION}"
+            raise StateError(
+                "state-too-new", message, "use the newer agent; to go back, `agent reset` with it"
+            )
+        record = msgspec.json.decode(content, type=Record)
+        for stored in (record.last_good, record.request):
+            try:
+                if stored and stored.content is not None:
+                    restore("", stored.content)
+            except (KeyError, TypeError, AttributeError) as failure:
+                raise ValueError("a stored profile is malformed") from failure
+        return record
+
+    def _from_spare(self, damage: Exception) -> Record:
+        try:
+            record = self._decode(self._spare)
+        except (OSError, ValueError):
+            fix = (
+                "nothing was changed; restore the file, or delete it and stop the MPS daemons once they are "
+                "idle, and the next apply starts afresh"
+            )
+            raise StateError("state-damaged", f"{self._file} is damaged: {damage}", fix) from None
+        # A pass may have been under way since, so no receipt of the spare's is believed.
+        published = record.published and replace(record.published, loaded=None)
+        return replace(record, receipts={}, published=published)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except NodeError as failure:
+            raise StateError(failure.problem.code, failure.problem.message, failure.problem.fix) from failure
+        except OSError as failure:
+            denied = isinstance(failure, PermissionError)
+            fix = (
+                "run as root, or choose another --state-dir"
+                if denied
+                else "give it a writable disk with room"
+            )
+            message = f"cannot write in {self.directory}: {failure.strerror}"
+            raise StateError("state-unwritable", message, fix) from failure

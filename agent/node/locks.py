@@ -1,0 +1,26 @@
+"""Asks who holds a POSIX lock. Such a lock ends with its process, so it cannot go stale."""
+
+import fcntl
+import os
+import struct
+from pathlib import Path
+
+_FLOCK = struct.Struct("hhqqi4x")
+
+
+def lock_holder(path: Path, start: int = 0, length: int = 0) -> int | None:
+    """The pid with a write lock on these bytes, by default on any; 0 if it is in another PID namespace."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except OSError:
+        return None
+    try:
+        answer = fcntl.fcntl(
+            descriptor, fcntl.F_GETLK, _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, start, length, 0)
+        )
+    except OSError:
+        return None
+    finally:
+        os.close(descriptor)
+    kind, *_, pid = _FLOCK.unpack(answer)
+    return None if kind == fcntl.F_UNLCK else max(int(pid), 0)

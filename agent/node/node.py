@@ -1,0 +1,123 @@
+"""One machine, real or simulated, and one look at it."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from agent.model.facts import Facts, Gpu
+from agent.model.hardware import Process
+from agent.model.layout import possible_pipe_dirs
+from agent.model.problems import NodeError
+from agent.model.record import Record
+from agent.model.settings import Placement, Plugin, Settings
+from agent.model.steps import SetComputeMode
+from agent.model.value import replace
+from agent.node import binding, launch, marker, processes, roster, stock
+from agent.node.census import Census, Counter
+from agent.node.daemons import Daemons
+from agent.node.driver import NVML, Driver
+from agent.node.nvml import DRIVER_ABSENT, Nvml, Reading
+from agent.node.system import System
+
+
+@dataclass
+class Node:
+    """For one pass: it looks for the driver's files once."""
+
+    settings: Settings
+    driver: Driver
+    system: System = field(default_factory=System)
+    load_nvml: Callable[[Path], binding.Binding] = binding.load
+
+    @property
+    def simulated(self) -> bool:
+        return self.settings.sim is not None
+
+    def observe(self, placement: Placement, record: Record) -> Facts:
+        """Writes nothing. The shares' holders are left for the caller to add."""
+        boot_id = self.system.boot_id()
+        reading, gpus = self._gpus(record, boot_id)
+        census = self._census(placement, record, gpus)
+        if _unexplained(gpus, census):
+            # Whoever ended between the two looks would pass for a process outside MPS.
+            again = {gpu.card: gpu for gpu in self._gpus(record, boot_id)[1]}
+            gpus = tuple(_still_there(gpu, again.get(gpu.card, gpu)) for gpu in gpus)
+        placement_now = replace(placement, mps_root=record.mps_root or placement.mps_root)
+        config = placement.plugin_config if placement.plugin is Plugin.STOCK else None
+        config = config or (record.published.path if record.published else None)
+        return Facts(
+            simulated=self.simulated,
+            boot_id=boot_id,
+            placement=placement,
+            driver_version=reading.version,
+            driver_problem=reading.problem,
+            mps_problem=self.driver.mps_problem(),
+            host_problem=launch.host_problem(self.settings.mps_host) if self.settings.mps_host else None,
+            gpus=gpus,
+            daemons=census.daemons,
+            strays=census.strays,
+            other_daemons=census.others,
+            untrusted=census.untrusted,
+            marked=os.path.lexists(placement_now.marker),
+            marker=marker.read(placement_now),
+            published=stock.published_digest(config) if config else None,
+            record=record,
+        )
+
+    def daemons(self, placement: Placement) -> Daemons:
+        return Daemons(self.driver, placement, self.settings.mps_host, self.settings.shm_size, self.simulated)
+
+    def set_modes(self, steps: Sequence[SetComputeMode]) -> None:
+        if not self.driver.nvml:
+            raise NodeError("driver-not-found", f"{NVML} is gone")
+        Nvml(self.load_nvml, self.driver.nvml, 0).set_modes(steps)
+
+    def _gpus(self, record: Record, boot_id: str) -> tuple[Reading, tuple[Gpu, ...]]:
+        on_bus = len(self.system.pci_gpus())
+        remembered = record.last_good.cards if record.last_good else ()
+        if self.driver.nvml:
+            reading = Nvml(self.load_nvml, self.driver.nvml, on_bus).read()
+        else:
+            reading = Reading(problem=self.driver.not_found("driver-not-found", NVML))
+        if reading.problem:
+            no_driver = reading.problem.code in (DRIVER_ABSENT, "driver-not-found")
+            if no_driver and not on_bus and not remembered:
+                return Reading(), ()
+            return reading, tuple(Gpu(card, "unreadable", "the driver cannot be used") for card in remembered)
+        xids = roster.live_xids(record.xids, boot_id, time.clock_gettime(time.CLOCK_BOOTTIME))
+        gpus = roster.roster([self._completed(gpu) for gpu in reading.gpus], remembered)
+        return reading, tuple(roster.condemned(gpu, xids.get(gpu.card.uuid)) for gpu in gpus)
+
+    def _completed(self, gpu: Gpu) -> Gpu:
+        numa_node = self.system.numa_node(gpu.card.bus_id) if gpu.card.bus_id else None
+        card = replace(gpu.card, numa_node=numa_node)
+        return replace(gpu, card=card, processes=_named(gpu.processes), mps_clients=_named(gpu.mps_clients))
+
+    def _census(self, placement: Placement, record: Record, gpus: Sequence[Gpu]) -> Census:
+        uuids = [gpu.card.uuid for gpu in gpus if gpu.card.identified]
+        placements = [placement, *([record.last_good.placement] if record.last_good else [])]
+        possible = [pipe_dir for each in placements for pipe_dir in possible_pipe_dirs(each, uuids)]
+        lost = {gpu.card.uuid for gpu in gpus if gpu.trouble == "lost"}
+        return Counter(self.driver, placement, self.simulated, uuids, lost).count(record, possible)
+
+
+def _named(listed: tuple[Process, ...] | None) -> tuple[Process, ...] | None:
+    if listed is None:
+        return None
+    return tuple(process for each in listed if (process := processes.identify(each.pid)))
+
+
+def _unexplained(gpus: Sequence[Gpu], census: Census) -> bool:
+    servers = [server for daemon in census.daemons for server in daemon.servers]
+    known = {process.pid for server in servers for process in (server.process, *(server.clients or ()))}
+    listed = [process for gpu in gpus for process in gpu.processes or () if process.pid not in known]
+    return bool(census.daemons) and not all(map(processes.is_alive, listed))
+
+
+def _still_there(before: Gpu, after: Gpu) -> Gpu:
+    if after.trouble or before.processes is None or after.processes is None:
+        return before
+    pids = {process.pid for process in after.processes}
+    return replace(before, processes=tuple(process for process in before.processes if process.pid in pids))

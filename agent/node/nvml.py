@@ -1,0 +1,137 @@
+"""The NVML adapter: one look at every GPU, and the setting of their modes. Each call has a time limit."""
+
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import pynvml
+
+from agent.model.facts import Gpu
+from agent.model.hardware import Card
+from agent.model.problems import NodeError, Problem, error
+from agent.model.steps import SetComputeMode
+from agent.model.value import Value
+from agent.node.binding import Binding
+from agent.node.child import in_child
+from agent.node.devices import COMPUTE_MODES, describe, read_gpu
+
+T = TypeVar("T")
+
+PATIENCE = 8.0
+"""Seconds without progress. Waking one GPU that has no persistence mode takes up to three."""
+
+DRIVER_SILENT, DRIVER_ABSENT = "driver-silent", "driver-not-loaded"
+_DRIVER_FAULTS = {
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: (DRIVER_ABSENT, "load the kernel module: `modprobe nvidia`"),
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: (
+        "driver-mismatch",
+        "the library and the kernel module differ, as after an upgrade; reload the module, or reboot",
+    ),
+}
+
+
+class Reading(Value, frozen=True):
+    version: str | None = None
+    gpus: tuple[Gpu, ...] = ()
+    """By NVML index. Their processes have only a pid."""
+    problem: Problem | None = None
+
+
+class Nvml:
+    """`expected` is how many GPUs the PCI bus has, each of which `nvmlInit` may have to wake."""
+
+    def __init__(self, load: Callable[[Path], Binding], library: Path, expected: int) -> None:
+        self._load = partial(load, library)
+        self._library = library
+        self._start_seconds = PATIENCE + 3 * expected
+
+    def read(self) -> Reading:
+        try:
+            return in_child(self._read, Reading, self._start_seconds + 120)
+        except TimeoutError:
+            return Reading(problem=_silent())
+        except ChildProcessError as crash:
+            return Reading(problem=error(DRIVER_SILENT, f"{self._library} could not be asked: {crash}"))
+
+    def set_modes(self, steps: Sequence[SetComputeMode]) -> None:
+        try:
+            failures = in_child(partial(self._set_modes, steps), list[str], PATIENCE + 3 * len(steps))
+        except (TimeoutError, ChildProcessError) as failure:
+            failures = [f"{steps[0].target}: {str(failure) or 'the driver does not answer'}"]
+        if failures:
+            fix = "run the agent as root; or, to leave the modes alone, add --keep-compute-mode"
+            raise NodeError("compute-mode-failed", f"cannot set the mode of {failures[0]}", fix)
+
+    def _read(self) -> Reading:
+        try:
+            nvml = self._load()
+        except OSError as failure:
+            return Reading(
+                problem=error("driver-broken", f"cannot load NVML: {failure}", "reinstall the driver")
+            )
+        (started,) = _in_threads([partial(_start, nvml)], self._start_seconds)
+        if not isinstance(started, tuple):
+            return Reading(problem=started or _silent())
+        version, count = started
+        read = _in_threads([partial(read_gpu, nvml, index) for index in range(count)], PATIENCE)
+        hung = partial(Gpu, trouble="unreadable", reason="the driver does not answer for it")
+        return Reading(version, tuple(gpu or hung(Card.unidentified(i)) for i, gpu in enumerate(read)))
+
+    def _set_modes(self, steps: Sequence[SetComputeMode]) -> list[str]:
+        nvml, step = self._load(), steps[0]
+        try:
+            nvml.nvmlInit()
+            for step in steps:
+                handle = nvml.nvmlDeviceGetHandleByUUID(step.gpus[0])
+                # Persistence goes on before the mode that it holds, and off after it.
+                if step.persistent:
+                    nvml.nvmlDeviceSetPersistenceMode(handle, 1)
+                nvml.nvmlDeviceSetComputeMode(handle, COMPUTE_MODES.index(step.mode))
+                if step.persistent is False:
+                    nvml.nvmlDeviceSetPersistenceMode(handle, 0)
+            nvml.nvmlShutdown()
+        except pynvml.NVMLError as failure:
+            return [f"{step.target}: {describe(failure)}"]
+        return []
+
+
+def _start(nvml: Binding) -> tuple[str, int] | Problem:
+    for _ in range(2):
+        try:
+            nvml.nvmlInit()
+            return nvml.nvmlSystemGetDriverVersion(), nvml.nvmlDeviceGetCount()
+        except pynvml.NVMLError as failure:
+            code, fix = _DRIVER_FAULTS.get(failure.value, (DRIVER_SILENT, "see `dmesg` and `nvidia-smi`"))
+            problem = error(code, f"the NVIDIA driver cannot be used: {describe(failure)}", fix)
+    return problem
+
+
+def _silent() -> Problem:
+    return error(
+        DRIVER_SILENT, "the NVIDIA driver does not answer", "see `dmesg`; the node may need a reboot"
+    )
+
+
+def _in_threads(calls: Sequence[Callable[[], T]], patience: float) -> list[T | None]:
+    """None for each call that is still running once none has returned for `patience` seconds."""
+    results: list[T | None] = [None] * len(calls)
+    finished: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+
+    def run(index: int) -> None:
+        try:
+            results[index] = calls[index]()
+            finished.put(None)
+        except Exception as failure:
+            finished.put(failure)
+
+    for index in range(len(calls)):
+        threading.Thread(target=run, args=(index,), daemon=True).start()
+    with suppress(queue.Empty):
+        for _ in calls:
+            if failure := finished.get(timeout=patience):
+                raise failure
+    return list(results)

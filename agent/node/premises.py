@@ -1,0 +1,118 @@
+"""The directories, links and shared memory that daemons need: making them, and taking them away."""
+
+import os
+import stat
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from agent.model.layout import DaemonSpec
+from agent.model.problems import NodeError
+from agent.model.settings import Placement
+from agent.node import files, mounts
+from agent.node.control import daemon_pid
+
+LOGS = ("control.log", "server.log")
+LONGEST_LOG = 1 << 20
+_PIPE_FILES = ("control", "control_privileged", "control_lock", "log", "nvidia-cuda-mps-control.pid")
+_SELINUX_LABEL = b"system_u:object_r:container_file_t:s0"
+
+
+def log_dir(placement: Placement, pipe_dir: str) -> Path:
+    shared = pipe_dir == placement.pipe_dir
+    return Path(placement.mps_root, "log") if shared else Path(pipe_dir).with_name("log")
+
+
+def library_dir(placement: Placement) -> Path:
+    return Path(placement.mps_root, "lib")
+
+
+def directories(placement: Placement, spec: DaemonSpec) -> list[Path]:
+    needed = [Path(spec.pipe_dir), log_dir(placement, spec.pipe_dir), library_dir(placement)]
+    return [Path(placement.mps_root), *needed, *([Path(spec.shm)] if spec.shm else [])]
+
+
+def prepare(placement: Placement, spec: DaemonSpec) -> None:
+    """An existing directory is kept, never replaced: running pods may have it mounted."""
+    for directory in directories(placement, spec):
+        files.make_directory(directory)
+    for entry in (*Path(spec.pipe_dir).iterdir(), *log_dir(placement, spec.pipe_dir).iterdir()):
+        status = entry.lstat()
+        planted = stat.S_ISLNK(status.st_mode) or not files.is_trusted(status.st_uid)
+        if planted and entry.name in (*_PIPE_FILES, *LOGS):
+            entry.unlink()
+    _label(spec.pipe_dir)
+
+
+def link_libraries(placement: Placement, libraries: Mapping[str, Path]) -> None:
+    directory = library_dir(placement)
+    present = {link.name: link.readlink() for link in directory.iterdir() if link.is_symlink()}
+    for name in present.keys() - libraries.keys():
+        (directory / name).unlink()
+    for name, target in libraries.items():
+        if present.get(name) != target:
+            (directory / name).unlink(missing_ok=True)
+            (directory / name).symlink_to(target)
+
+
+def mount_shm(shm: Path, size_mib: int | None) -> None:
+    if shm.is_mount():
+        return
+    try:
+        mounts.mount_tmpfs(shm, size_mib)
+    except OSError as failure:
+        fix = "run the agent as root, with CAP_SYS_ADMIN"
+        raise NodeError("shm-failed", f"cannot mount a tmpfs on {shm}: {failure.strerror}", fix) from failure
+    _label(str(shm))
+
+
+def _label(path: str) -> None:
+    if not Path("/sys/fs/selinux/enforce").exists():
+        return
+    try:
+        os.setxattr(path, "security.selinux", _SELINUX_LABEL)
+    except OSError as failure:
+        message = f"cannot give {path} the SELinux label that pods need: {failure.strerror}"
+        raise NodeError("selinux-label", message, "run the agent unconfined, as spc_t") from failure
+
+
+def trim_logs(placement: Placement, pipe_dirs: Iterable[str]) -> None:
+    """Each query adds to the daemon's log. The daemon appends, so the file is cut in place."""
+    for log in _logs(placement, pipe_dirs):
+        with suppress(OSError):
+            if log.lstat().st_size > LONGEST_LOG and not files.distrust(log):
+                with os.fdopen(os.open(log, os.O_RDWR | os.O_NOFOLLOW), "r+b") as file:
+                    file.seek(-LONGEST_LOG // 4, os.SEEK_END)
+                    tail = file.read().partition(b"\n")[2]
+                    file.seek(0)
+                    file.write(tail)
+                    file.truncate()
+
+
+def _logs(placement: Placement, pipe_dirs: Iterable[str]) -> Iterator[Path]:
+    return (log_dir(placement, pipe_dir) / name for pipe_dir in pipe_dirs for name in LOGS)
+
+
+def unmount_shm(mounted: str | None) -> None:
+    if mounted and Path(mounted).is_mount():
+        mounts.unmount(Path(mounted))
+
+
+def remove(made: Iterable[str]) -> None:
+    """What somebody else has put in these directories stays, and so do they then."""
+    for path in map(Path, sorted(made, reverse=True)):
+        if files.distrust(path) or daemon_pid(str(path)) is not None:
+            continue
+        if not path.is_dir():
+            path.unlink(missing_ok=True)
+            continue
+        for entry in path.iterdir():
+            link = entry.is_symlink() and path.name == "lib"
+            if (
+                link
+                or entry.name == ".ready.new"
+                or (entry.name in (*_PIPE_FILES, *LOGS) and not entry.is_dir())
+            ):
+                entry.unlink()
+        with suppress(OSError):
+            path.rmdir()

@@ -1,0 +1,127 @@
+"""NVIDIA's device plugin: its config file, and the signal that makes it read that again."""
+
+import json
+import os
+import re
+import signal
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from agent.model.hardware import Process
+from agent.model.problems import Problem, warning
+from agent.model.record import Published
+from agent.model.value import digest
+from agent.node import files, processes
+from agent.node.control import turn
+
+PROGRAM = "nvidia-device-plugin"
+CONFIRM_SECONDS = 5.0
+_HEADER = "# Written by gpu-sharing-agent, which undoes any edit.\n"
+_LARGEST_CONFIG = 1 << 20
+
+
+def published_digest(path: str) -> str | None:
+    """None if there is no file."""
+    try:
+        text = files.read(Path(path), _LARGEST_CONFIG)
+        # The agent writes no alias, and a digest would expand them all.
+        if not any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text, yaml.SafeLoader)):
+            return digest(yaml.safe_load(text))
+    except FileNotFoundError:
+        return None
+    except (OSError, yaml.YAMLError, ValueError, TypeError, RecursionError):
+        pass
+    return "unreadable"
+
+
+def as_found(path: str) -> Published:
+    file = Path(path)
+    if file.is_symlink():
+        return Published(path, found_link=str(file.readlink()))
+    return Published(path, files.read(file, _LARGEST_CONFIG) if file.exists() else None)
+
+
+def publish(path: str, config: dict[str, Any]) -> None:
+    unaliased = json.loads(json.dumps(config))
+    text = _HEADER + yaml.safe_dump(unaliased, sort_keys=False)
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    files.write(Path(path), text.encode())
+
+
+def restore(found: Published, kubelet_dir: str) -> list[Problem]:
+    path = Path(found.path)
+    if found.found_text is not None:
+        files.write(path, found.found_text)
+    elif found.found_link:
+        files.draft_of(path).unlink(missing_ok=True)
+        files.draft_of(path).symlink_to(found.found_link)
+        files.draft_of(path).replace(path)
+    elif any(readers(found.path)):
+        # It would go on offering shares that nothing backs, and it exits if its file is gone.
+        publish(found.path, {"version": "v1"})
+    else:
+        path.unlink(missing_ok=True)
+    return reload(found.path, kubelet_dir, ())
+
+
+def reload(path: str, kubelet_dir: str, pipe_dirs: Collection[str]) -> list[Problem]:
+    """Signals the plugins that read `path`. If none is running, it will read the file when it starts."""
+    plugins = list(readers(path))
+    if not plugins:
+        return []
+    sockets = Path(kubelet_dir, "device-plugins")
+    before = _sockets(sockets)
+    with ExitStack() as quiet:
+        # Its one probe of the daemon would lose to a query of ours, and it retries only after 30 s.
+        for pipe_dir in pipe_dirs:
+            quiet.enter_context(turn(pipe_dir))
+        for plugin in plugins:
+            processes.send(plugin, signal.SIGHUP)
+        if processes.wait_for(lambda: _sockets(sockets) - before, CONFIRM_SECONDS if before else 1):
+            return []
+    message = f"{', '.join(map(str, plugins))} was signalled, and made no new socket in {sockets}"
+    return [warning("reload-unconfirmed", message, "read the plugin's log, and check --kubelet-dir")]
+
+
+def running() -> Iterator[tuple[Process, Path | None]]:
+    """Each stock plugin, and its config file as the agent can reach it."""
+    for pid in processes.pids():
+        words = processes.arguments(pid)
+        if PROGRAM in (words[0].rpartition("/")[2], _executable(pid)) and (
+            process := processes.identify(pid)
+        ):
+            yield process, _config_of(pid, words)
+
+
+def readers(path: str) -> Iterator[Process]:
+    return (process for process, config in running() if config and files.same_file(config, path))
+
+
+def _executable(pid: int) -> str:
+    try:
+        return os.readlink(f"/proc/{pid}/exe").removesuffix(" (deleted)").rpartition("/")[2]  # noqa: PTH115
+    except OSError:
+        return ""
+
+
+def _config_of(pid: int, words: list[str]) -> Path | None:
+    flagged = re.findall(r"\0--?config-file[=\0]([^\0]+)", "\0".join(words))
+    named = flagged[-1] if flagged else (processes.environment(pid) or {}).get("CONFIG_FILE")
+    if not named:
+        return None
+    if not named.startswith("/"):
+        return Path(f"/proc/{pid}/cwd", named)
+    return files.resolve_in(Path(f"/proc/{pid}/root"), named)
+
+
+def _sockets(directory: Path) -> set[tuple[str, int, int]]:
+    found = set()
+    for path in directory.glob("nvidia*.sock"):
+        with suppress(OSError):
+            status = path.stat()
+            found.add((path.name, status.st_ino, status.st_mtime_ns))
+    return found

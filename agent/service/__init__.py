@@ -1,0 +1,1 @@
+"""The loop around the pass, and the small servers that go with it."""

@@ -1,0 +1,46 @@
+"""`--on-busy drain`: asks the pods that are in a change's way to leave."""
+
+import logging
+import time
+from collections.abc import Iterable
+
+from agent import kube
+from agent.model.facts import Holder
+from agent.model.problems import Problem, warning
+
+log = logging.getLogger(__name__)
+
+ASK_AGAIN_SECONDS = 5.0
+
+
+class Drain:
+    def __init__(self, api: kube.Api | None) -> None:
+        self._api = api or kube.Api()
+        self._asked: dict[tuple[str, str], tuple[float, Problem | None]] = {}
+
+    def evict(self, holders: Iterable[Holder]) -> list[Problem]:
+        """Returns why some are still there."""
+        pods = dict.fromkeys(holder.pod for holder in holders if holder.pod)
+        self._asked = {pod: asked for pod, asked in self._asked.items() if pod in pods}
+        for pod in pods:
+            if pod not in self._asked or time.monotonic() > self._asked[pod][0]:
+                refusal = self._evict(*pod)
+                self._asked[pod] = time.monotonic() + ASK_AGAIN_SECONDS, refusal
+                if refusal and refusal.code != "eviction-refused":
+                    break  # Each further call could take its whole time limit, and repairs would wait.
+        return [refusal for _, refusal in self._asked.values() if refusal]
+
+    def _evict(self, namespace: str, name: str) -> Problem | None:
+        try:
+            eviction = kube.evict(self._api, namespace, name)
+        except kube.KubeError as failure:
+            return warning(
+                "eviction-failed", f"cannot evict pod {namespace}/{name}: {failure}", failure.problem.fix
+            )
+        if eviction.outcome == "refused":
+            return warning(
+                "eviction-refused", f"pod {namespace}/{name} may not be evicted yet: {eviction.reason}"
+            )
+        if eviction.outcome == "evicted" and (namespace, name) not in self._asked:
+            log.warning("evicted pod %s/%s", namespace, name)
+        return None

@@ -1,0 +1,55 @@
+"""The log on stderr, as text or as JSON lines. It speaks only of what has changed."""
+
+import json
+import logging
+from datetime import UTC, datetime
+
+from agent.model.report import Report
+
+log = logging.getLogger(__name__)
+
+
+class _Lines(logging.Formatter):
+    def __init__(self, as_json: bool) -> None:
+        super().__init__()
+        self._as_json = as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).strftime("%Y-%m-%dT%H:%M:%S.%f")[:-3] + "Z"
+        level, message = record.levelname.lower(), record.getMessage()
+        trace = self.formatException(record.exc_info) if record.exc_info else None
+        if self._as_json:
+            fields = getattr(record, "fields", {}) | ({"trace": trace} if trace else {})
+            return json.dumps({"time": time, "level": level, "message": message, **fields})
+        # Names come from users' files and processes, and must not pass for lines of their own.
+        line = "".join(char if char.isprintable() else repr(char)[1:-1] for char in message)
+        return f"{time} {level:<7} {line}" + (f"\n{trace}" if trace else "")
+
+
+def configure(log_format: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Lines(log_format == "json"))
+    logger = logging.getLogger("agent")
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.INFO)
+
+
+def summary(report: Report) -> str:
+    names = {"requested": report.profile.requested, "in force": report.profile.effective}
+    parts = [report.state.value, *(f'{role} "{name}"' for role, name in names.items() if name)]
+    return ", ".join(parts + ["simulated"] * report.simulated)
+
+
+def announce(before: Report | None, after: Report, *, observing: bool) -> None:
+    for problem in after.problems:
+        if not before or problem not in before.problems:
+            level = logging.ERROR if problem.severity == "error" else logging.WARNING
+            fix = f" ({problem.fix})" if problem.fix else ""
+            log.log(level, "%s%s", problem, fix, extra={"fields": {"code": problem.code}})
+    for step in after.steps if observing else ():
+        if not before or step not in before.steps:
+            log.info("due: %s %s: %s -> %s", step.kind, step.target, step.before, step.after)
+    if after.changed or not before or (before.state, before.profile) != (after.state, after.profile):
+        profile = after.profile
+        fields = {"state": after.state, "requested": profile.requested, "effective": profile.effective}
+        log.info("%s", summary(after), extra={"fields": fields})

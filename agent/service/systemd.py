@@ -1,0 +1,19 @@
+"""Tells systemd that the service is ready, and that it lives. Outside a unit this does nothing."""
+
+import os
+import socket
+from contextlib import suppress
+
+
+def notify(*assignments: str) -> None:
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+            text = "\n".join(assignment.replace("\n", " ") for assignment in assignments)
+            name = f"\0{address[1:]}" if address.startswith("@") else address
+            manager.sendto(text.encode(errors="replace"), socket.MSG_DONTWAIT, name)
+
+
+def watchdog_period() -> float:
+    """Seconds between signs of life."""
+    limit = os.environ.get("WATCHDOG_USEC", "")
+    return int(limit) / 3e6 if limit.isdecimal() and int(limit) else float("inf")
