@@ -93,9 +93,12 @@ class Engine:
             )
 
     def _apply(self, wish: Wish, manner: Manner) -> Outcome:
-        stored = self.store.load()
+        stored, damaged = self.store.load(), self.store.is_damaged()
         work = Pass(self.observer, self.store, self._with_xids(stored, manner.xids), wish)
-        if work.record != stored:
+        if damaged:
+            message = "state.json was damaged, and has been rebuilt from its spare copy"
+            work.problems.append(warning("state-restored", message, "check the disk"))
+        if damaged or work.record != stored:
             self.store.save(work.record)
         seen = work.assess(wish) if manner.hands_off else work.converge(wish, upkeep=manner.upkeep)
         untouched = seen.plan.held_back and not work.taken and not manner.upkeep
@@ -135,10 +138,6 @@ class Engine:
 
     def _conclude(self, work: Pass, seen: Assessment, manner: Manner) -> None:
         record, wish = work.record, seen.wish
-        if self.store.is_damaged():
-            message = "state.json was damaged, and has been rebuilt from its spare copy"
-            work.problems.append(warning("state-restored", message, "check the disk"))
-            self.store.save(record)
         request = record.request
         if wish.reset:
             request = None if not record.last_good else request

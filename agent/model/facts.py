@@ -36,6 +36,8 @@ class Server(Value, frozen=True):
     """Null if its reply was not understood."""
     limits: Limits | None = None
     """Null if its reply was not understood."""
+    starting: bool = False
+    """It cannot have clients yet, nor be asked anything."""
 
 
 class Daemon(Value, frozen=True):

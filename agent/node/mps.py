@@ -3,7 +3,6 @@
 import re
 import time
 from collections.abc import Collection, Iterable, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from agent.model.facts import Server
@@ -13,7 +12,9 @@ from agent.model.problems import BusyError, NodeError
 from agent.node import processes
 from agent.node.control import DROPPED_SECONDS, Control, SilenceError, daemon_pid
 
-RETIRE_SECONDS = 1.0
+START_SECONDS = 5.0
+"""A server that is still starting at this age is taken to be stuck."""
+RETIRE_SECONDS = 5.0
 
 
 class Mps:
@@ -67,11 +68,13 @@ class Mps:
 
     def _servers(self, running: Sequence[Process], defaults: Limits) -> tuple[Server, ...]:
         """A working server's replies have never been observed, so one that is not understood is unknown."""
+        starting = self._starting(running)
+        working = [server for server in running if server not in starting]
         count = len(defaults.memory_mib)
-        asked = [[f"get_client_list {each.pid}", *_getters(count, "", f" {each.pid}")] for each in running]
-        replies = iter(self._control.ask([c for commands in asked for c in commands]) if running else ())
-        servers = []
-        for process, commands in zip(running, asked, strict=True):
+        asked = [[f"get_client_list {each.pid}", *_getters(count, "", f" {each.pid}")] for each in working]
+        replies = iter(self._control.ask([c for commands in asked for c in commands]) if working else ())
+        servers = [Server(process, starting=True) for process in starting]
+        for process, commands in zip(working, asked, strict=True):
             listed, threads, *memory = (next(replies) for _ in commands)
             pids, percent = _pids(listed), _percent(threads)
             sizes = tuple(
@@ -83,17 +86,36 @@ class Mps:
                 servers.append(Server(process, None if pids is None else _identified(pids), limits))
         return tuple(servers)
 
+    def _starting(self, servers: Sequence[Process]) -> list[Process]:
+        """Those that have not connected to the daemon yet, and to which no command may be sent.
+
+        The daemon would relay it over its descriptor 0. Once one such server has died, that is the front
+        end's own connection, and the call hangs. Driver 535 has no `get_server_status`.
+        """
+        statuses = self._control.ask([f"get_server_status {each.pid}" for each in servers]) if servers else []
+        return [
+            server
+            for server, status in zip(servers, map("".join, statuses), strict=True)
+            if status == "INITIALIZING" or ("get_server_status" in status and processes.has_no_socket(server))
+        ]
+
     def _retire(self, servers: Collection[Server]) -> tuple[Process, ...]:
         """Ends the servers that have no clients, and returns the others."""
-        idle = [server.process for server in servers if server.clients == ()]
-        if idle:
+
+        def may_yet_start() -> bool:
+            nonlocal servers
+            servers = self.read(0)[1]
+            return any(s.starting and processes.age(s.process) < START_SECONDS for s in servers)
+
+        if any(server.starting for server in servers):
+            # A server starts because a client is connecting, and that client is not listed yet.
+            processes.wait_for(lambda: not may_yet_start(), START_SECONDS)
+        processes.end([server.process for server in servers if server.starting], RETIRE_SECONDS)
+        if idle := [server.process for server in servers if server.clients == () and not server.starting]:
             self._control.ask([f"shutdown_server {server.pid}" for server in idle])
-            if not processes.wait_for(lambda: not any(map(processes.is_alive, idle)), RETIRE_SECONDS):
-                # One that never finished starting does not hear the request.
-                with suppress(SilenceError):
-                    deaf = [s.process for s in self.read(0)[1] if s.process in idle and s.clients == ()]
-                    processes.end(deaf, RETIRE_SECONDS)
-        return tuple(s.process for s in servers if s.process not in idle or processes.is_alive(s.process))
+            processes.wait_for(lambda: not any(map(processes.is_alive, idle)), RETIRE_SECONDS)
+        unseen = (server.process for server in servers if server.process.started is None)
+        return (*unseen, *(server.process for server in servers if processes.is_alive(server.process)))
 
 
 def _setters(limits: Limits, scope: str, server: str) -> list[str]:

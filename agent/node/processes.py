@@ -6,6 +6,7 @@ import signal
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -57,6 +58,19 @@ def identify(pid: int) -> Process | None:
 
 def is_alive(process: Process) -> bool:
     return process.started is not None and _status(process.pid) == (False, process.started)
+
+
+def age(process: Process) -> float:
+    """In seconds."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - (process.started or 0) / os.sysconf("SC_CLK_TCK")
+
+
+def has_no_socket(process: Process) -> bool:
+    """False where that cannot be seen."""
+    try:
+        return not any(link.is_socket() for link in Path(f"/proc/{process.pid}/fd").iterdir())
+    except OSError:
+        return False
 
 
 def parent(pid: int) -> int | None:

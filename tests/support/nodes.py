@@ -35,6 +35,12 @@ def codes(document):
     return [problem["code"] for problem in document["problems"]]
 
 
+def snapshot(folder):
+    """Every path and its last change, but for the daemons' logs, which each query adds to."""
+    paths = (path for path in folder.rglob("*") if path.suffix != ".log" and path.name not in ("log", "lock"))
+    return {path: path.is_dir() or path.lstat().st_ctime_ns for path in paths}
+
+
 class _Node:
     """Its options are in `env`. Its source is a directory with `halves`, `quarters` and `sliced`."""
 
@@ -88,8 +94,9 @@ class _Node:
         """The document of plan, apply, status or reset, checked against its schema."""
 
         done = self.run(command, "--json", *words)
-        assert done.returncode == exits, done.stdout + done.stderr
+        assert done.stdout, done.stderr
         document = json.loads(done.stdout)
+        assert done.returncode == exits, (document["problems"], kinds(document), done.stderr)
         jsonschema.validate(document, schema("report"))
         return document
 

@@ -1,6 +1,7 @@
 """`nvidia-cuda-mps-server`: takes a context on its GPUs and stays, even after its daemon has died."""
 
 import os
+import socket
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +12,7 @@ from agent.sim.state import Node, NodeFile
 
 def main(folder: str, driver: int) -> int:
     file, log = NodeFile(Path(folder)), Log(folder, "Server")
-    with suppress(FileNotFoundError):
+    with suppress(FileNotFoundError), socket.socket(socket.AF_UNIX):  # A real one has one to its daemon.
         with file.edit() as node:
             failure = _initialize(node)
         log(f"Failed to start : {failure}" if failure else f"Server has started (driver {driver})")
