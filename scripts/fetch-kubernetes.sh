@@ -1,5 +1,5 @@
 #!/bin/bash
-# Install what the Kubernetes tests run: the control plane, kubelet and Helm in DIR/bin, the container tools from Debian.
+# Install what the Kubernetes tests run: Kubernetes, Helm and promtool in DIR/bin, the container tools from Debian.
 set -euo pipefail
 
 dir=$(realpath -m "${1:?usage: fetch-kubernetes.sh DIR}")
@@ -29,4 +29,14 @@ if [ ${#missing[@]} -gt 0 ]; then
   [ "$(id -u)" = 0 ] || fail "these Debian packages are missing: ${missing[*]}. Run this again as root."
   apt-get -qq update
   DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300 install --no-install-recommends "${missing[@]}"
+fi
+
+# Unpacked, since installing Debian's package would start a Prometheus server.
+if [ ! -x "$dir/bin/promtool" ]; then
+  work=$(mktemp -d "$dir/.fetch.XXXXXX")
+  trap 'rm -rf "$work"' EXIT
+  download() { (cd "$work" && apt-get -qq -o APT::Sandbox::User="$(id -un)" download prometheus); }
+  download 2>/dev/null || { apt-get -qq update && download; }
+  dpkg-deb --fsys-tarfile "$work"/prometheus_*.deb | tar --extract --directory "$work" ./usr/bin/promtool
+  mv "$work/usr/bin/promtool" "$dir/bin/"
 fi

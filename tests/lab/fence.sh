@@ -13,7 +13,17 @@ mkdir lib log sysctl
 mount --bind lib /var/lib
 mount --bind log /var/log
 mount -t tmpfs tmpfs /run
+
+# A /dev without the host's disks, since pods mount it, and tests add device nodes to it.
+mkdir dev
+mount -t tmpfs -o mode=755 tmpfs dev
+cp -a /dev/{null,zero,full,random,urandom,tty,kmsg,fd,stdin,stdout,stderr} dev/
+mkdir dev/pts dev/shm
+ln -s pts/ptmx dev/ptmx
+mount --move dev /dev
+mount -t devpts -o newinstance,ptmxmode=666 devpts /dev/pts
 mount -t tmpfs tmpfs /dev/shm
+
 for target in $(findmnt --submounts --noheadings --list --output TARGET /sys); do
   mount -o remount,bind,ro "$target"
 done

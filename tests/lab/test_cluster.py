@@ -11,7 +11,7 @@ from tests.support.lab import Cluster, until
 def test_a_pod_runs_outlives_a_kubelet_restart_and_nothing_is_left():
     with Cluster() as cluster:
         container = {"name": "sleeper", "image": cluster.IMAGE, "imagePullPolicy": "Never"}
-        pod = {"metadata": {"name": "smoke"}, "spec": {"hostNetwork": True, "containers": [container]}}
+        pod = {"metadata": {"name": "smoke"}, "spec": {"containers": [container]}}
         cluster.request("POST", "/api/v1/namespaces/default/pods", pod)
         cluster.run("kubectl", "wait", "--for=condition=Ready", "--timeout=100s", "pod/smoke")
         cluster.run("kubectl", "exec", "smoke", "--", "touch", "/before")

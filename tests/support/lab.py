@@ -320,9 +320,9 @@ class LabProcess(subprocess.Popen):
 class Cluster(ControlPlane):
     """A control plane, controllers, scheduler, containerd and kubelet in private namespaces. Needs root.
 
-    Inside, /run, /var/lib, /var/log and /dev/shm are private, the only network is loopback, and kubectl and
-    helm act as the admin. Pods need `hostNetwork`, and an image from `import_image` or `IMAGE`. A pod of a
-    critical priority class needs a ResourceQuota, as on GKE.
+    Inside, /run, /var/lib, /var/log and /dev are private, no network leads out, and kubectl and helm act as
+    the admin. Pods reach the node and not each other, and need an image from `import_image` or `IMAGE`. A pod
+    of a critical priority class needs a ResourceQuota, as on GKE.
     """
 
     NODE = "lab"
