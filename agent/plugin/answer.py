@@ -7,6 +7,7 @@ from pathlib import Path
 
 from agent.model.hardware import MigInstance
 from agent.model.profile import Strategy
+from agent.model.value import replace
 from agent.plugin.flags import Flags
 from agent.plugin.inventory import Device, RefusedError
 from agent.plugin.wire.deviceplugin_pb2 import Answer
@@ -18,6 +19,7 @@ MIG_MINORS = Path("/proc/driver/nvidia-caps/mig-minors")
 _LIST_MOUNTS = "/var/run/nvidia-container-devices"
 _CONTROL_NODES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools", "/dev/nvidia-modeset")
 _IMEX_NODE = "/dev/nvidia-caps-imex-channels/channel{}"
+_GKE_DRIVER = "/home/kubernetes/bin/nvidia"
 
 
 def answer(devices: Sequence[Device], flags: Flags, driver_root: str | None) -> Answer:
@@ -35,6 +37,10 @@ def answer(devices: Sequence[Device], flags: Flags, driver_root: str | None) -> 
         return reply
     channels = _imex_channels(flags, driver_root)
     _list_through_toolkit(reply, names, channels, flags)
+    if _exists(f"{_GKE_DRIVER}/lib64", driver_root):
+        # GKE's nodes have no container toolkit, so the driver and the device nodes must come from the plugin.
+        reply.mounts.add(container_path="/usr/local/nvidia", host_path=_GKE_DRIVER, read_only=True)
+        flags = replace(flags, pass_device_specs=True, dev_root="/")
     if flags.pass_device_specs:
         nodes = [node for node in _CONTROL_NODES if _exists(node, driver_root)]
         nodes += [node for device in devices for node in _nodes(device)]

@@ -161,6 +161,14 @@ def test_device_specs_list_the_nodes_that_exist_under_the_dev_root(serve, tmp_pa
     assert len(answer.devices) == 2 + len(found)
 
 
+def test_on_gke_a_container_gets_the_driver_and_its_device_nodes_unasked(serve, tmp_path):
+    (tmp_path / "home/kubernetes/bin/nvidia/lib64").mkdir(parents=True)
+    answer = serve(layout(gpu(0, whole()), flags={"nvidiaDriverRoot": "/driver"})).allocate("GPU-0")
+    mounted = [(mount.host_path, mount.container_path, mount.read_only) for mount in answer.mounts]
+    assert mounted == [("/home/kubernetes/bin/nvidia", "/usr/local/nvidia", True)]
+    assert nodes(answer)["/dev/nvidia4"] == "/dev/nvidia4"
+
+
 def test_device_specs_of_a_mig_instance_need_its_capability_nodes(serve, tmp_path, monkeypatch):
     monkeypatch.setattr(answer_module, "MIG_MINORS", minors := tmp_path / "mig-minors")
     client = serve(layout(gpu(0, whole(device="MIG-a"), mig=MIG), passDeviceSpecs=True))
