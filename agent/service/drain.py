@@ -1,6 +1,7 @@
 """`--on-busy drain`: asks the pods that are in a change's way to leave."""
 
 import logging
+import math
 import time
 from collections.abc import Iterable
 
@@ -25,7 +26,8 @@ class Drain:
         for pod in pods:
             if pod not in self._asked or time.monotonic() > self._asked[pod][0]:
                 refusal = self._evict(*pod)
-                self._asked[pod] = time.monotonic() + ASK_AGAIN_SECONDS, refusal
+                # Never twice: by then a StatefulSet may have given the name to a pod on another node.
+                self._asked[pod] = time.monotonic() + (ASK_AGAIN_SECONDS if refusal else math.inf), refusal
                 if refusal and refusal.code != "eviction-refused":
                     break  # Each further call could take its whole time limit, and repairs would wait.
         return [refusal for _, refusal in self._asked.values() if refusal]
@@ -41,6 +43,6 @@ class Drain:
             return warning(
                 "eviction-refused", f"pod {namespace}/{name} may not be evicted yet: {eviction.reason}"
             )
-        if eviction.outcome == "evicted" and (namespace, name) not in self._asked:
+        if eviction.outcome == "evicted":
             log.warning("evicted pod %s/%s", namespace, name)
         return None
