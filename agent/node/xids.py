@@ -17,12 +17,13 @@ def report(nvml: Binding, gpus: Sequence[str]) -> None:
     with suppress(pynvml.NVMLError):  # The agent's next look at the driver tells what is wrong with it.
         nvml.nvmlInit()
         events = nvml.nvmlEventSetCreate()
+        # A GPU that has fallen off the bus cannot be asked for its name any more.
+        names = {}
         for uuid in gpus:
             with suppress(pynvml.NVMLError):
                 handle = nvml.nvmlDeviceGetHandleByUUID(uuid)
                 nvml.nvmlDeviceRegisterEvents(handle, pynvml.nvmlEventTypeXidCriticalError, events)
-        # A GPU that has fallen off the bus cannot be asked for its name any more.
-        names = {_key(nvml.nvmlDeviceGetHandleByUUID(uuid)): uuid for uuid in gpus}
+                names[_key(handle)] = uuid
         while True:
             with suppress(pynvml.NVMLError_Timeout):
                 event = nvml.nvmlEventSetWait_v2(events, _WAIT_MS)

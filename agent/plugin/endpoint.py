@@ -36,6 +36,7 @@ class Endpoint:
         self._server: grpc.aio.Server | None = None
         self._bound: tuple[int, int] | None = None
         self._kubelet: tuple[int, int] | None = None
+        self._complained = False
 
     async def run(self) -> None:
         """Returns once the resource is no longer offered, and the kubelet has its empty list."""
@@ -62,12 +63,15 @@ class Endpoint:
             await self._changes.until(lambda: service.watchers or self._interrupted(), _KUBELET_TIMEOUT)
             if service.watchers:
                 log.info("registered %s with the kubelet", service.resource)
-                self.problem = None
+                self.problem, self._complained = None, False
                 await self._changes.until(lambda: not service.watchers or self._interrupted())
             self._give_way()
             self.problem = not_registered(service.resource, "the kubelet is not watching its devices")
         except NodeError as failure:
             self.problem = not_registered(service.resource, str(failure), failure.problem.fix)
+            if not self._complained:
+                log.warning("%s (%s)", self.problem.message, self.problem.fix)
+            self._complained = True
         except Exception as failure:
             log.exception("cannot serve %s", service.resource)
             self.problem = not_registered(service.resource, repr(failure))

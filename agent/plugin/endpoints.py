@@ -2,10 +2,12 @@
 
 import asyncio
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from agent.model.problems import Problem
+from agent.plugin import sockets
 from agent.plugin.changes import Changes
 from agent.plugin.endpoint import Endpoint, not_registered
 from agent.plugin.inventory import Inventory
@@ -17,10 +19,14 @@ _STOP_TIMEOUT = 5.0
 class Endpoints:
     """Its public methods are for other threads."""
 
-    def __init__(self, inventory: Inventory, directory: Path, driver_root: str | None) -> None:
+    def __init__(
+        self, inventory: Inventory, directory: Path, driver_root: str | None, wake: Callable[[], None]
+    ) -> None:
         self._inventory = inventory
         self._directory = directory
         self._driver_root = driver_root
+        self._wake = wake
+        self._rivals = sockets.rivals(directory)
         self._running: dict[str, Endpoint] = {}
         self._stopping = False
         self._loop = asyncio.new_event_loop()
@@ -50,7 +56,7 @@ class Endpoints:
             runner.run(self._supervise())
 
     async def _supervise(self) -> None:
-        tasks: set[asyncio.Task[None]] = set()
+        tasks = {asyncio.create_task(self._watch_rivals())}
         while not self._stopping:
             for resource in self._unserved():
                 service = Service(resource, self._inventory, self._changes, self._driver_root)
@@ -62,6 +68,12 @@ class Endpoints:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         self._changes.close()
+
+    async def _watch_rivals(self) -> None:
+        while True:
+            await self._changes.until(lambda: sockets.rivals(self._directory) != self._rivals)
+            self._rivals = sockets.rivals(self._directory)
+            self._wake()
 
     def _unserved(self) -> set[str]:
         return self._inventory.current.resources.keys() - self._running.keys()

@@ -1,11 +1,12 @@
 """The built-in device plugin, as the rest of the agent sees it."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from agent.model.facts import Holder
 from agent.model.layout import Layout
 from agent.model.problems import Problem
+from agent.plugin import checkpoint
 from agent.plugin.inventory import Inventory
 from agent.plugin.sockets import plugin_directory
 
@@ -14,13 +15,17 @@ class DevicePlugin:
     """Implements `agent.model.offering.Gate`. It serves from its own thread; only `stop` waits for that.
 
     `driver_root` is where the agent sees the driver's files; device nodes are looked for there and in `/dev`.
+    `wake` is called, from that thread, when another plugin for NVIDIA's resources comes or goes.
     """
 
-    def __init__(self, kubelet_dir: str | Path, driver_root: str | None = None) -> None:
+    def __init__(
+        self, kubelet_dir: str | Path, driver_root: str | None = None, wake: Callable[[], None] = lambda: None
+    ) -> None:
         from agent.plugin.endpoints import Endpoints
 
+        self._kubelet_dir = kubelet_dir
         self._inventory = Inventory()
-        self._endpoints = Endpoints(self._inventory, plugin_directory(kubelet_dir), driver_root)
+        self._endpoints = Endpoints(self._inventory, plugin_directory(kubelet_dir), driver_root, wake)
 
     def withdraw(self, gpus: Collection[str]) -> None:
         """Lasts until an `offer` has them among its verified GPUs. What got in first is in `granted()`."""
@@ -28,15 +33,11 @@ class DevicePlugin:
         self._endpoints.refresh()
 
     def offer(self, layout: Layout, verified: Collection[str], holders: Collection[Holder]) -> None:
-        self._inventory.offer(layout, verified, holders)
+        self._inventory.offer(layout, verified, holders, checkpoint.holders(self._kubelet_dir))
         self._endpoints.refresh()
 
     def granted(self) -> tuple[Holder, ...]:
         return self._inventory.granted()
-
-    def next_expiry(self) -> float | None:
-        """The `time.monotonic()` at which the first entry of `granted()` lapses."""
-        return self._inventory.next_expiry()
 
     def problems(self) -> tuple[Problem, ...]:
         """A warning for each resource on offer that the kubelet is not watching, with the reason."""

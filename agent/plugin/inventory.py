@@ -77,7 +77,14 @@ class Inventory:
         with self._lock:
             self.current = replace(self.current, verified=self.current.verified - set(gpus))
 
-    def offer(self, layout: Layout, verified: Collection[str], holders: Collection[Holder]) -> None:
+    def offer(
+        self,
+        layout: Layout,
+        verified: Collection[str],
+        holders: Collection[Holder],
+        stored: Collection[Holder] = (),
+    ) -> None:
+        """`stored` are those that may hold an ID, where the kubelet is down and `holders` lacks them."""
         flags = Flags.of(layout.plugin_config or {})
         with self._lock:
             self._holders = frozenset(holders)
@@ -89,7 +96,8 @@ class Inventory:
             resources: dict[str, dict[str, Device]] = {}
             for card, share in layout.shares():
                 devices, daemon = resources.setdefault(share.resource, {}), layout.daemon_of(card.uuid)
-                for id_ in sorted(share.ids([one.id for one in held if one.resource == share.resource])):
+                listed = self.current.devices(share.resource)
+                for id_ in _ids(share, _of(share, held), listed, _of(share, stored)):
                     devices[id_] = Device(id_, card, share, daemon)
             self.current = Offer(resources, frozenset(verified), flags)
 
@@ -102,16 +110,23 @@ class Inventory:
             self._grants.update((_granted(resource, id_), grant) for id_ in ids)
 
     def granted(self) -> tuple[Holder, ...]:
-        return tuple(self._live_grants())
-
-    def next_expiry(self) -> float | None:
-        return min((grant.expiry for grant in self._live_grants().values()), default=None)
-
-    def _live_grants(self) -> dict[Holder, _Grant]:
         with self._lock:
             now = self._clock()
             self._grants = {key: grant for key, grant in self._grants.items() if grant.expiry > now}
-            return dict(self._grants)
+            return tuple(self._grants)
+
+
+def _of(share: Share, holders: Collection[Holder]) -> list[str]:
+    return [holder.id for holder in holders if holder.resource == share.resource]
+
+
+def _ids(share: Share, *claims: Collection[str]) -> list[str]:
+    """The IDs to list, the strongest claims first. A restarting kubelet may fail a pod whose ID is gone."""
+    kept: dict[str, None] = {}
+    for claim in claims:
+        fitting = (id_ for id_ in replace(share, replicas=len(claim)).ids(claim) if id_ in claim)
+        kept |= dict.fromkeys(sorted(fitting, key=len))
+    return sorted(share.ids(list(kept)[: share.replicas]))
 
 
 def _granted(resource: str, id_: str) -> Holder:

@@ -1,11 +1,15 @@
 """Read-only questions to this node's kubelet."""
 
 import json
+import time
 from pathlib import Path
 
 from agent.model.facts import Holder
 from agent.model.problems import NodeError
-from agent.plugin import sockets
+from agent.plugin import checkpoint, sockets
+
+STARTING_SECONDS = 30.0
+"""How long the list of a kubelet that has just started may lack pods."""
 
 # The kubelet answers a burst of more than ten calls, from all its clients together, with this status.
 _RETRY = {
@@ -25,23 +29,31 @@ class LocalKubelet:
     """Implements `agent.model.offering.Kubelet`. `timeout` is in seconds."""
 
     def __init__(self, kubelet_dir: str | Path, timeout: float = 2.0) -> None:
+        self._directory = kubelet_dir
         self._pod_resources = Path(kubelet_dir, "pod-resources", "kubelet.sock").absolute()
         self._plugins = sockets.plugin_directory(kubelet_dir)
         self._timeout = timeout
 
     def holders(self) -> tuple[Holder, ...]:
         try:
-            self._pod_resources.stat()
+            started = self._pod_resources.stat().st_mtime
         except (FileNotFoundError, NotADirectoryError):
             return ()
         except OSError as failure:
             raise self._silent(failure.strerror, "run the agent as root") from failure
-        return self._list()
+        listed, any_pod = self._list()
+        if any_pod and time.time() - started > STARTING_SECONDS:
+            return listed
+        # A kubelet lists only the pods that it has heard of since it started. With the API down, that lasts.
+        known = {(holder.resource, holder.id) for holder in listed}
+        stored = checkpoint.holders(self._directory)
+        return (*listed, *(holder for holder in stored if (holder.resource, holder.id) not in known))
 
     def rivals(self) -> dict[str, str]:
         return sockets.rivals(self._plugins)
 
-    def _list(self) -> tuple[Holder, ...]:
+    def _list(self) -> tuple[tuple[Holder, ...], bool]:
+        """The holders, and whether the kubelet knows of any pod at all."""
         import grpc
 
         from agent.plugin import rpc
@@ -64,7 +76,7 @@ class LocalKubelet:
             if devices.resource_name.startswith(sockets.VENDOR)
             for id_ in devices.ids
         }
-        return tuple(sorted(holders, key=lambda holder: (holder.name, holder.resource, holder.id)))
+        return tuple(sorted(holders, key=lambda one: (one.name, one.resource, one.id))), bool(reply.pods)
 
     def _silent(self, reason: str | None, fix: str) -> NodeError:
         message = f"the kubelet does not list its pods at {self._pod_resources}: {reason}"

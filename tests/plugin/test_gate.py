@@ -75,12 +75,11 @@ def test_held_ids_survive_a_recut_and_a_restart_of_the_agent(serve, kubelet, plu
     client = serve(layout(gpu(0, slices(4))))
     client.allocate("GPU-0::2::3")
     assert [(holder.resource, holder.device) for holder in plugin.granted()] == [(SLICE, "GPU-0")]
-    assert plugin.next_expiry() > time.monotonic()
     kubelet.pods["default", "a"] = [{SLICE: ["GPU-0::2::3"]}]
     holders = LocalKubelet(kubelet.directory).holders()
     serve(recut := layout(gpu(0, slices(1), slices(1, gb=4))), holders)
     wanted = {SLICE: ["GPU-0::2::3"], "nvidia.com/gpu-4gb": ["GPU-0::4::0"]}
-    assert (kubelet.allocatable(), plugin.granted(), plugin.next_expiry()) == (wanted, (), None)
+    assert (kubelet.allocatable(), plugin.granted()) == (wanted, ())
 
     plugin.stop()
     until(lambda: kubelet.allocatable() == {})

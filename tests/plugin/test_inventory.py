@@ -46,11 +46,10 @@ def test_each_grant_lapses_in_its_own_time(inventory, clock):
     grant(inventory)
     clock.now += 4
     grant(inventory, "GPU-0::2::0")
-    assert inventory.next_expiry() == 100 + GRANT_SECONDS
-    clock.now = inventory.next_expiry()
+    clock.now = 100 + GRANT_SECONDS
     assert granted_ids(inventory) == ["GPU-0::2::0"]
-    clock.now = inventory.next_expiry()
-    assert (inventory.granted(), inventory.next_expiry()) == ((), None)
+    clock.now += 4
+    assert inventory.granted() == ()
 
 
 def test_a_grant_ends_only_when_a_new_pod_is_listed_with_it(inventory):
@@ -67,6 +66,24 @@ def test_a_granted_id_survives_a_recut(inventory):
     grant(inventory)
     inventory.offer(layout(gpu(0, slices(2))), ["GPU-0"], ())
     assert list(inventory.current.devices(SLICE)) == ["GPU-0::2::0", LAST]
+
+
+def test_a_listed_id_stays_when_the_kubelet_no_longer_names_its_pod(inventory):
+    for holders in ([pod("a")], []):
+        inventory.offer(layout(gpu(0, slices(1))), ["GPU-0"], holders)
+        assert list(inventory.current.devices(SLICE)) == [LAST]
+
+
+def test_fewer_replicas_keep_the_lowest_ids(inventory):
+    for replicas in (12, 3):
+        inventory.offer(layout(gpu(0, slices(replicas))), ["GPU-0"], ())
+    assert list(inventory.current.devices(SLICE)) == ["GPU-0::2::0", "GPU-0::2::1", "GPU-0::2::2"]
+
+
+def test_a_stored_id_is_listed_but_never_in_place_of_a_held_one(clock):
+    stored = [Holder(SLICE, f"GPU-0::2::{number}", "") for number in (1, 2)]
+    (inventory := Inventory(clock)).offer(layout(gpu(0, slices(2))), ["GPU-0"], [pod("a")], stored)
+    assert list(inventory.current.devices(SLICE)) == ["GPU-0::2::1", LAST]
 
 
 def test_withdraw_waits_for_an_allocate_in_flight_and_then_sees_its_grant(inventory):

@@ -48,6 +48,37 @@ def test_a_kubelet_that_is_hung_or_dead_is_an_error_and_not_an_empty_node(kubele
         LocalKubelet(folder.parent, timeout=0.1).holders()
 
 
+@pytest.mark.parametrize(
+    ("young", "others", "counts"), [(True, True, True), (False, False, True), (False, True, False)]
+)
+def test_a_stored_pod_counts_while_the_kubelet_is_starting_or_lists_nothing(kubelet, young, others, counts):
+    kubelet.pods = {("ml", "a"): [{GPU: ["GPU-1"], "example.com/nic": ["eth"]}]}
+    kubelet.checkpoint()
+    kubelet.pods = {("kube-system", "static"): []} if others else {}
+    if not young:
+        os.utime(kubelet.directory / "pod-resources/kubelet.sock", (0, 0))
+    assert (
+        LocalKubelet(kubelet.directory).holders()
+        == (Holder(GPU, "GPU-1", "the pod with UID uid-a"),) * counts
+    )
+
+
+def test_a_stored_pod_that_is_listed_or_has_lost_its_directory_is_not_added(kubelet):
+    kubelet.pods = {("ml", name): [{GPU: [f"GPU-{name}"]}] for name in "abc"}
+    kubelet.checkpoint()
+    for name in "ab":
+        (kubelet.directory / f"pods/uid-{name}").mkdir(parents=True)
+    kubelet.pods = {("ml", "a"): [{GPU: ["GPU-a"]}]}
+    names = [holder.name for holder in LocalKubelet(kubelet.directory).holders()]
+    assert names == ["pod ml/a", "the pod with UID uid-b"]
+
+
+@pytest.mark.parametrize("text", [b"", b"\xff", b'{"Data": {"PodDeviceEntries": [{"DeviceIDs": []}]}}'])
+def test_a_checkpoint_in_another_format_is_passed_over(kubelet, text):
+    (kubelet.plugin_dir / "kubelet_internal_checkpoint").write_bytes(text)
+    assert LocalKubelet(kubelet.directory).holders() == ()
+
+
 def test_the_kubelets_rate_limit_is_waited_out(kubelet):
     kubelet.pods["ml", "a"] = [{GPU: ["GPU-1"]}]
     kubelet.refusals["List"] = [grpc.StatusCode.RESOURCE_EXHAUSTED] * 2

@@ -1,5 +1,6 @@
 """A stand-in kubelet on real unix sockets: it takes registrations, watches plugins, and lists its pods."""
 
+import json
 import shutil
 import tempfile
 import threading
@@ -79,9 +80,12 @@ class StandInKubelet:
         self.registrations = []
         self.pods = {}
         """What pod-resources lists: (namespace, name) to one {resource: IDs} for each container."""
+        self.listing = True
+        """False is a kubelet that has restarted, and has not heard of its pods yet."""
         self.refusals = {"Register": [], "List": []}
         """Status codes that the next calls of each kind get, in place of an answer."""
         self._clients = []
+        self._writing = threading.Lock()
         self._server = None
 
     def __enter__(self):
@@ -138,7 +142,25 @@ class StandInKubelet:
         ids = list(dict.fromkeys(plugin.prefer(free, count) + free))[:count]
         answer = plugin.allocate(*ids)
         self.pods[namespace, name] = [{resource: ids}]
+        self.checkpoint()
         return answer
+
+    def remove(self, name, namespace="default"):
+        del self.pods[namespace, name]
+        self.checkpoint()
+
+    def checkpoint(self):
+        """Stores `pods`, as the real one does at each allocation and each list. A pod's UID is `uid-NAME`."""
+        with self._writing, suppress(FileNotFoundError):
+            entries = [
+                {"PodUID": f"uid-{name}", "ResourceName": resource, "DeviceIDs": {"-1": ids}}
+                for (_, name), containers in dict(self.pods).items()
+                for container in containers
+                for resource, ids in container.items()
+            ]
+            draft = self.plugin_dir / ".draft"
+            draft.write_text(json.dumps({"Data": {"PodDeviceEntries": entries or None}}))
+            draft.rename(self.plugin_dir / "kubelet_internal_checkpoint")
 
     def _refuse(self, call, context):
         if self.refusals[call]:
@@ -150,19 +172,13 @@ class StandInKubelet:
         client = PluginClient(self.plugin_dir / request.endpoint)
         self._clients.append(client)
         self.plugins[request.resource_name] = client
-        client.watch(self._checkpoint)
+        client.watch(self.checkpoint)
         return wire.Empty()
-
-    def _checkpoint(self):
-        with suppress(FileNotFoundError):
-            draft = self.plugin_dir / f".{threading.get_ident()}"
-            draft.touch()
-            draft.rename(self.plugin_dir / "kubelet_internal_checkpoint")
 
     def _list(self, _request, context):
         self._refuse("List", context)
         reply = pod_wire.PodList()
-        for (namespace, name), containers in dict(self.pods).items():
+        for (namespace, name), containers in dict(self.pods).items() if self.listing else ():
             pod = reply.pods.add(namespace=namespace, name=name)
             for container in containers:
                 pod.containers.add(devices=[{"resource_name": r, "ids": ids} for r, ids in container.items()])

@@ -1,0 +1,43 @@
+"""The allocations that the kubelet keeps on disk, for the times when it cannot list its pods.
+
+The file is not part of any API, and it keeps a finished pod until its next write. So it only ever adds doubt.
+"""
+
+from pathlib import Path
+
+import msgspec
+
+from agent.model.facts import Holder
+from agent.plugin import sockets
+
+
+class _Entry(msgspec.Struct):
+    pod: str = msgspec.field(name="PodUID")
+    resource: str = msgspec.field(name="ResourceName")
+    ids_by_numa_node: dict[str, list[str]] = msgspec.field(name="DeviceIDs")
+
+
+class _Data(msgspec.Struct):
+    entries: list[_Entry] | None = msgspec.field(name="PodDeviceEntries")
+
+
+class _Checkpoint(msgspec.Struct):
+    data: _Data = msgspec.field(name="Data")
+
+
+def holders(kubelet_dir: str | Path) -> tuple[Holder, ...]:
+    file = sockets.plugin_directory(kubelet_dir) / "kubelet_internal_checkpoint"
+    # Pods that are gone lose their directory. A container may have been given no view of those.
+    pods = Path(kubelet_dir, "pods")
+    try:
+        entries = msgspec.json.decode(file.read_bytes(), type=_Checkpoint).data.entries or ()
+        present = {pod.name for pod in pods.iterdir()} if pods.is_dir() else None
+    except (OSError, ValueError):
+        return ()
+    return tuple(
+        Holder(entry.resource, id_, f"the pod with UID {entry.pod}")
+        for entry in entries
+        if entry.resource.startswith(sockets.VENDOR) and (present is None or entry.pod in present)
+        for ids in entry.ids_by_numa_node.values()
+        for id_ in ids
+    )
