@@ -1,0 +1,294 @@
+"""The plugin inside `agent run`, with a real kubelet, containerd, scheduler and MPS control program."""
+
+import json
+from contextlib import suppress
+
+import pytest
+import yaml
+
+from agent.kube.status import STATE_LABEL, STATUS_ANNOTATION
+from tests.plugin.layouts import GPU, SHARED, SLICE
+from tests.plugin.profiles import LARGE_SLICE, replicas, sharing, slices
+from tests.support.lab import AGENT_RULES, ROOT, Cluster, RefusedError, rule, until
+from tests.support.nodes import AGENT, StandInNode, mps
+
+pytestmark = [pytest.mark.real, pytest.mark.timeout(600)]
+
+LABEL = "nvidia.com/device-plugin.config"
+MEMORY = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"
+PODS = "/api/v1/namespaces/default/pods"
+BUDGETS = "/apis/policy/v1/namespaces/default/poddisruptionbudgets"
+
+
+class Site:
+    """One agent on the cluster's node, which follows the node's label and a ConfigMap."""
+
+    def __init__(self, cluster, account, node):
+        self.cluster, self.node, self.uuids = cluster, node, node.driver.uuids
+        self.log = node.folder / "log"
+        self.mps_root = f"/run/nvidia/{node.folder.name}"
+        node.configure(source=None, kubelet_dir=None, mps_root=self.mps_root, plugin="builtin")
+        node.configure(configmap="default/profiles", node_name=cluster.NODE)
+        node.env["KUBECONFIG"] = str(account.kubeconfig)
+
+    def start(self, *words):
+        with self.log.open("a") as log:
+            self.agent = self.cluster.start(AGENT, "run", *words, env=self.node.env, stdout=log, stderr=log)
+
+    def close(self):
+        self.agent.kill()
+        self.cluster.request("DELETE", BUDGETS)
+        self.cluster.request("DELETE", PODS)
+        self.until(lambda: not self.cluster.request("GET", PODS)["items"], "the pods to go")
+        self.cluster.label_node(self.cluster.NODE, {LABEL: None, STATE_LABEL: None})
+        self.await_counts({})
+
+    def until(self, condition, what):
+        try:
+            until(condition, what, timeout=120, interval=0.1)
+        except AssertionError as failure:
+            raise AssertionError(f"{failure}\n{self.log.read_text()}") from None
+
+    def put(self, **profiles):
+        texts = {key: one if isinstance(one, str) else yaml.safe_dump(one) for key, one in profiles.items()}
+        self.cluster.put_configmap("default", "profiles", texts)
+
+    def label(self, profile):
+        self.cluster.label_node(self.cluster.NODE, {LABEL: profile})
+
+    def document(self, command):
+        return json.loads(self.cluster.run(AGENT, command, "--json", env=self.node.env, check=False).stdout)
+
+    def daemons(self):
+        return {daemon["gpus"][0]: daemon["pid"] for daemon in self.document("status")["daemons"]}
+
+    def await_state(self, state, requested):
+        """Gives the reason that the Node shows."""
+        seen = {}
+
+        def shown():
+            metadata = self.cluster.node(self.cluster.NODE)["metadata"]
+            seen.update(json.loads(metadata["annotations"].get(STATUS_ANNOTATION, "{}")))
+            return (metadata["labels"].get(STATE_LABEL), seen.get("requested")) == (state, requested)
+
+        self.until(shown, f"the state {state}")
+        return seen.get("reason")
+
+    def await_counts(self, counts):
+        def allocatable():
+            amounts = self.cluster.node(self.cluster.NODE)["status"]["allocatable"].items()
+            return {name: int(n) for name, n in amounts if name.startswith("nvidia.com/") and n != "0"}
+
+        self.until(lambda: allocatable() == counts, f"allocatable {counts}")
+
+    def create(self, name, resource, count=1):
+        container = {
+            "name": "main",
+            "image": self.cluster.IMAGE,
+            "imagePullPolicy": "Never",
+            "command": ["sh", "-c", "trap exit TERM; sleep 9999 & wait"],
+            "resources": {"limits": {resource: count}},
+        }
+        spec = {"hostNetwork": True, "terminationGracePeriodSeconds": 1, "containers": [container]}
+        self.cluster.request(
+            "POST", PODS, {"metadata": {"name": name, "labels": {"app": name}}, "spec": spec}
+        )
+
+    def pod(self, name):
+        with suppress(RefusedError):
+            return self.cluster.request("GET", f"{PODS}/{name}")
+
+    def await_running(self, name, restarts=0):
+        """Gives its container's ID."""
+
+        def running():
+            status = self.pod(name)["status"]
+            assert status["phase"] != "Failed", status
+            found[:] = status.get("containerStatuses", ())
+            return found and found[0]["ready"] and found[0]["restartCount"] == restarts
+
+        found = []
+        self.until(running, f"pod {name} to run")
+        return found[0]["containerID"]
+
+    def await_unschedulable(self, name, resource):
+        self.until(lambda: f"Insufficient {resource}" in str(self.pod(name)["status"]), "the scheduler's no")
+        assert self.pod(name)["status"]["phase"] == "Pending"
+
+    def inside(self, name, *command, **options):
+        return self.cluster.run("kubectl", "exec", name, "--", *command, **options).stdout
+
+    def variables(self, name):
+        pairs = (line.split("=", 1) for line in self.inside(name, "env").splitlines())
+        return {key: value for key, value in pairs if key.startswith(("CUDA_", "NVIDIA_"))}
+
+    def held(self):
+        return {holder["name"]: holder["id"] for holder in self.facts()["holders"]}
+
+    def facts(self):
+        return json.loads(self.cluster.run(AGENT, "facts", env=self.node.env).stdout)
+
+    def assert_reaches_its_daemon(self, name, gpu):
+        """Its mounts are the very directories that the GPU's live daemon uses."""
+        (daemon,) = (one for one in self.document("status")["daemons"] if one["gpus"] == [self.uuids[gpu]])
+        theirs = (f"{daemon['pipeDir']}/control", f"/proc/{daemon['pid']}/root/dev/shm")
+        stat = ("stat", "-c", "%d:%i")
+        assert (
+            self.inside(name, *stat, "/mps/pipe/control", "/dev/shm")
+            == self.cluster.run(*stat, *theirs).stdout
+        )
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster() as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def account(cluster):
+    return cluster.service_account("agent", (*AGENT_RULES, rule("pods/eviction", "create")))
+
+
+@pytest.fixture
+def site(cluster, account):
+    with StandInNode(gpus=2) as node:
+        made = Site(cluster, account, node)
+        yield made
+        made.close()
+
+
+def test_a_pending_pod_runs_once_the_labels_key_exists_and_then_outlives_a_recut(site):
+    site.put(default={"version": "v1"})
+    site.start()
+    site.await_counts({GPU: 2})
+    site.create("small", SLICE)
+    site.await_unschedulable("small", SLICE)
+
+    site.label("slices")
+    assert "slices" in site.await_state("degraded", "slices")
+    site.await_counts({GPU: 2})
+    assert site.pod("small")["status"]["phase"] == "Pending"
+
+    site.put(default={"version": "v1"}, slices=sharing(slices(0, 2, 4)))
+    container = site.await_running("small")
+    assert site.variables("small") == {
+        "NVIDIA_VISIBLE_DEVICES": site.uuids[0],
+        "CUDA_MPS_PIPE_DIRECTORY": "/mps/pipe",
+        MEMORY: "0=2048M",
+    }
+    site.assert_reaches_its_daemon("small", 0)
+    held, daemons = site.held(), site.daemons()
+    assert held == {"pod default/small": f"{site.uuids[0]}::2::0"}
+
+    site.put(slices=sharing(slices(0, 2, 1), slices(0, 4, 2), time_sliced=[replicas(1, 3)]))
+    site.await_counts({SLICE: 1, LARGE_SLICE: 2, GPU: 3})
+    assert (site.held(), site.daemons()) == (held, daemons)
+    site.create("large", LARGE_SLICE, 2)
+    site.create("sliced", GPU)
+    site.await_running("large")
+    site.await_running("sliced")
+    assert site.variables("large")[MEMORY] == "0=8192M"
+    assert site.variables("sliced") == {"NVIDIA_VISIBLE_DEVICES": site.uuids[1]}
+    assert site.await_running("small") == container
+    assert site.agent.poll() is None
+
+
+def test_a_change_to_a_held_gpu_waits_and_drain_evicts_but_not_past_a_budget(site):
+    site.put(default=mps(2), quarters=mps(4))
+    site.start()
+    site.create("guarded", GPU)
+    site.create("free", GPU)
+    containers = [site.await_running(name) for name in ("guarded", "free")]
+    budget = {"minAvailable": 1, "selector": {"matchLabels": {"app": "guarded"}}}
+    site.cluster.request("POST", BUDGETS, {"metadata": {"name": "keep-one"}, "spec": budget})
+
+    site.label("quarters")
+    reason = site.await_state("blocked", "quarters")
+    assert "in use by pod default/guarded" in reason and "in use by pod default/free" in reason
+    site.await_counts({GPU: 4})
+    assert [site.await_running(name) for name in ("guarded", "free")] == containers
+
+    site.agent.terminate()
+    site.agent.wait(60)
+    site.start("--on-busy", "drain")
+    site.until(lambda: not site.pod("free"), "the eviction")
+    refusal = "pod default/guarded may not be evicted yet: The disruption budget keep-one needs 1"
+    site.until(lambda: refusal in site.log.read_text(), "the budget's refusal")
+    site.await_counts({})
+    site.create("next", GPU)
+    site.await_unschedulable("next", GPU)
+    assert "deletionTimestamp" not in site.pod("guarded")["metadata"]
+
+    site.cluster.request("DELETE", f"{BUDGETS}/keep-one")
+    site.await_running("next")
+    assert (site.pod("guarded"), site.variables("next")[MEMORY]) == (None, "0=4075M")
+    site.await_counts({GPU: 8})
+
+
+def test_pods_and_counts_outlast_restarts_of_a_container_the_kubelet_and_the_agent(site):
+    def profile(small, shared):
+        return sharing(slices(0, 2, small), replicas(1, shared, rename="gpu.shared"))
+
+    def assert_untouched():
+        site.await_counts({SLICE: 1, SHARED: 2})
+        site.await_state("blocked", "default")
+        assert [site.await_running("second", restarts=1), site.await_running("half")] == containers
+        assert site.inside("second", "echo", "alive") == site.inside("half", "echo", "alive") == "alive\n"
+        assert (site.held(), site.daemons()) == (held, daemons)
+
+    site.put(default=profile(2, 2))
+    site.start()
+    for name, resource in (("first", SLICE), ("second", SLICE), ("half", SHARED)):
+        site.create(name, resource)
+        site.await_running(name)
+    site.cluster.request("DELETE", f"{PODS}/first")
+    site.put(default=profile(1, 2))
+    site.await_counts({SLICE: 1, SHARED: 2})
+    # The kubelet is quickest to fail a pod whose container has restarted, and whose ID is not the first.
+    site.inside("second", "kill", "1", check=False)
+    containers = [site.await_running("second", restarts=1), site.await_running("half")]
+    site.assert_reaches_its_daemon("second", 0)
+    held, daemons = site.held(), site.daemons()
+    assert held["pod default/second"].endswith("::2::1")
+    # A change that waits would go ahead if a restart made the node look idle.
+    site.put(default=profile(1, 4))
+    site.await_state("blocked", "default")
+
+    registrations = site.log.read_text().count("with the kubelet\n")
+    site.cluster.restart_kubelet()
+    site.until(lambda: site.log.read_text().count("with the kubelet\n") >= registrations + 2, "registration")
+    site.create("new", SHARED)
+    site.await_running("new")
+    held = site.held() | held
+    assert_untouched()
+
+    site.agent.kill()
+    site.await_counts({})
+    site.start()
+    assert_untouched()
+
+
+def test_nos_replaces_its_key_and_then_the_label_and_recuts_around_a_running_pod(site):
+    data = yaml.safe_load((ROOT / "tests/cases/nos-configmap.yaml").read_text())["data"]
+    site.put(**data)
+    site.label(first := "node-a-1722517497")
+    site.start()
+    site.await_counts({SLICE: 3, LARGE_SLICE: 3})
+    site.create("small", SLICE)
+    container = site.await_running("small")
+    site.create("greedy", LARGE_SLICE, 2)
+    site.until(lambda: site.pod("greedy")["status"]["phase"] == "Failed", "the refusal")
+    assert "a container may ask for 1, not 2" in site.pod("greedy")["status"]["message"]
+    daemons = site.daemons()
+
+    recut = yaml.safe_load(data.pop(first))
+    small, large, _ = recut["sharing"]["mps"]["resources"]
+    small["replicas"], large["replicas"] = 1, 2
+    site.put(**data, **{(second := "node-a-1722517600"): recut})
+    site.await_state("degraded", first)
+    assert site.document("status")["resources"] == {SLICE: 3, LARGE_SLICE: 3}
+    site.label(second)
+    site.await_counts({SLICE: 1, LARGE_SLICE: 4})
+    assert (site.await_running("small"), site.daemons()) == (container, daemons)
+    assert site.held() == {"pod default/small": f"{site.uuids[0]}::2::0"}
