@@ -1,20 +1,27 @@
 """`agent mps-host`."""
 
+from typing import Any
+
 import click
 
-from agent.cli.options import node_options
+from agent.cli.options import merge, node_flags
 from agent.model.problems import UsageError
-from agent.model.settings import Settings
 from agent.service import host, logs
 
 
 @click.command("mps-host")
-@node_options
-def mps_host(settings: Settings) -> None:
+@node_flags
+def mps_host(flags: dict[str, Any]) -> None:
     """Own the MPS daemons, in a unit or pod apart from the agent's.
 
     It listens at --mps-host. Stopping it ends its daemons, and so their clients' work.
     """
+    try:
+        settings = merge(flags)
+    except UsageError:
+        # Without its host a node cannot even restore last-good, so a broken file stops it only if it must.
+        if not (settings := merge(flags, with_file=False)).mps_host:
+            raise
     if not settings.mps_host:
         raise UsageError("bad-option", "mps-host has no socket to listen at", "add --mps-host SOCKET")
     logs.configure(settings.log_format)

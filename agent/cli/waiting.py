@@ -1,6 +1,8 @@
 """`agent wait`, `pause` and `resume`."""
 
 import math
+import signal
+import sys
 import time
 
 import click
@@ -26,6 +28,8 @@ def wait(settings: Settings) -> None:
 
     It needs only to read --mps-root, and under the stock plugin --plugin-config.
     """
+    # As a container's first process it would otherwise ignore the signal, and hold up its pod's deletion.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     system = wiring.node(settings).system
     deadline = time.monotonic() + (math.inf if settings.timeout is None else settings.timeout)
     with progress() as show:
@@ -42,8 +46,13 @@ def wait(settings: Settings) -> None:
 def _doubt(settings: Settings, system: System) -> str | None:
     found = marker.read(settings.placement)
     doubt = marker.doubt(found, settings.placement, system.boot_id())
-    if doubt or not found or found.layout.placement.plugin is not Plugin.STOCK:
+    if doubt or not found:
         return doubt
+    plugin = found.layout.placement.plugin
+    if "plugin" in settings.given and plugin is not settings.placement.plugin:
+        return f"the profile in force is for --plugin {plugin}"
+    if plugin is not Plugin.STOCK:
+        return None
     written_to = found.layout.placement.plugin_config
     config = settings.placement.plugin_config if "plugin_config" in settings.given else written_to
     matches = config and stock.published_digest(config) == digest(found.layout.plugin_config)
@@ -62,7 +71,10 @@ def pause(settings: Settings, duration: str) -> None:
     if seconds > LONGEST_PAUSE:
         raise UsageError("bad-option", "--for: the longest pause is 30d", "stop `agent run` instead")
     until = time.time() + seconds
-    wiring.engine(settings).store.pause(until)
+    store = wiring.engine(settings).store
+    store.pause(until)
+    with store.locked():  # Lets a pass that is under way come to its end.
+        pass
     click.echo(f"paused until {timestamp(until)}")
 
 
@@ -70,5 +82,7 @@ def pause(settings: Settings, duration: str) -> None:
 @node_options
 def resume(settings: Settings) -> None:
     """End a pause."""
-    wiring.engine(settings).store.resume()
-    click.echo("resumed")
+    store = wiring.engine(settings).store
+    paused = store.paused_until() > time.time()
+    store.resume()
+    click.echo("resumed" if paused else "there was no pause")

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from agent.model.problems import NodeError
+from agent.model.problems import BusyError, NodeError
 from agent.node import files, processes
 from agent.node.driver import CONTROL
 from agent.node.launch import Launch, Launched, host_problem, launch, peer_uid
@@ -51,13 +51,14 @@ def serve(path: str) -> None:
 def _listen(path: Path) -> socket.socket:
     files.make_directory(path.parent)
     if not host_problem(str(path)):
-        raise NodeError("another-owner", f"another mps-host is listening at {path}", "stop it first")
+        raise BusyError("another-owner", f"another mps-host is listening at {path}", "stop it first")
     if path.is_socket() or path.is_symlink():
         path.unlink()
     listener = socket.socket(socket.AF_UNIX)
     try:
         listener.bind(str(path))
     except OSError as failure:
+        listener.close()
         raise NodeError(
             "cannot-listen", f"cannot listen at {path}: {failure}", "choose another --mps-host"
         ) from None
@@ -81,7 +82,7 @@ def _answer(connection: socket.socket) -> None:
 def _obey(line: bytes) -> Launched:
     try:
         order = msgspec.json.decode(line, type=Launch)
-    except msgspec.DecodeError as failure:
+    except ValueError as failure:
         return Launched(f"mps-host does not understand the request ({failure}); upgrade it")
     if not order.argv or Path(order.argv[0]).name != CONTROL:
         return Launched(f"mps-host starts only {CONTROL}")

@@ -4,7 +4,8 @@ import json
 import logging
 from datetime import UTC, datetime
 
-from agent.model.report import Report
+from agent.model.problems import Problem
+from agent.model.report import Report, StepReport
 
 log = logging.getLogger(__name__)
 
@@ -27,11 +28,12 @@ class _Lines(logging.Formatter):
 
 
 def configure(log_format: str) -> None:
+    """For the libraries' warnings too, so that every line has the one form."""
     handler = logging.StreamHandler()
     handler.setFormatter(_Lines(log_format == "json"))
-    logger = logging.getLogger("agent")
-    logger.handlers, logger.propagate = [handler], False
-    logger.setLevel(logging.INFO)
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.captureWarnings(True)
+    logging.getLogger("agent").setLevel(logging.INFO)
 
 
 def summary(report: Report) -> str:
@@ -40,16 +42,29 @@ def summary(report: Report) -> str:
     return ", ".join(parts + ["simulated"] * report.simulated)
 
 
-def announce(before: Report | None, after: Report, *, observing: bool) -> None:
-    for problem in after.problems:
-        if not before or problem not in before.problems:
-            level = logging.ERROR if problem.severity == "error" else logging.WARNING
-            fix = f" ({problem.fix})" if problem.fix else ""
-            log.log(level, "%s%s", problem, fix, extra={"fields": {"code": problem.code}})
-    for step in after.steps if observing else ():
-        if not before or step not in before.steps:
+def problem(found: Problem) -> None:
+    level = logging.ERROR if found.severity == "error" else logging.WARNING
+    fix = f" ({found.fix})" if found.fix else ""
+    log.log(level, "%s%s", found, fix, extra={"fields": {"code": found.code}})
+
+
+def announce(before: Report | None, after: Report) -> None:
+    known_problems, known_due = (before.problems, due(before)) if before else ((), ())
+    for found in after.problems:
+        if found not in known_problems:
+            problem(found)
+    for step in due(after):
+        if step not in known_due:
             log.info("due: %s %s: %s -> %s", step.kind, step.target, step.before, step.after)
     if after.changed or not before or (before.state, before.profile) != (after.state, after.profile):
         profile = after.profile
         fields = {"state": after.state, "requested": profile.requested, "effective": profile.effective}
         log.info("%s", summary(after), extra={"fields": fields})
+    elif not before.changed:
+        for code in sorted({each.code for each in known_problems} - {each.code for each in after.problems}):
+            log.info("resolved: %s", code)
+
+
+def due(report: Report) -> tuple[StepReport, ...]:
+    """The steps that an observer, or a paused agent, would take."""
+    return () if report.changed else report.steps

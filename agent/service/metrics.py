@@ -47,6 +47,9 @@ def _of_gpus(report: Report) -> Iterator[Metric]:
     )
     yield _gauge("gpu_clients", "MPS clients of the GPU's daemon.", [(k, g.clients) for k, g in gpus])
     yield _gauge("gpu_pods", "Pods that hold the GPU, or a share of it.", [(k, len(g.pods)) for k, g in gpus])
+    pods = [(key, pod.partition("/")) for key, gpu in gpus for pod in gpu.pods]
+    named = [(key | {"namespace": namespace, "pod": name}, 1) for key, (namespace, _, name) in pods]
+    yield _gauge("gpu_pod_info", "1 for each pod that holds the GPU, or a share of it.", named)
     counts, memory, threads = [], [], []
     for key, gpu in gpus:
         for resource in dict.fromkeys(share.resource for share in gpu.shares):

@@ -1,51 +1,87 @@
 """When to stop trying a profile, and when to try it again."""
 
 import math
-from dataclasses import dataclass
 
-from agent.engine.assessment import Wish
+from agent.engine.assessment import Assessment, Wish, assess
 from agent.engine.engine import Outcome
 from agent.model.problems import Problem, error, errors
+from agent.model.value import replace
 
-FIRST_DELAY, LONGEST_DELAY = 5.0, 3600.0
+FIRST_DELAY, LONGEST_DELAY = 5.0, 900.0
 
 
-@dataclass
 class Patience:
     """Each try of a profile that fails halfway takes the shares away for a moment, so tries grow rare."""
 
-    retry_at: float = math.inf
-    _subject: object = None
-    _verdict: Problem | None = None
-    _delay: float = FIRST_DELAY
-    _blocked_since: float | None = None
-
-    def temper(self, wish: Wish, now: float) -> Wish:
-        """The wish itself, or, while it is given up, one that says why."""
-        subject = (wish.request.profile and wish.request.profile.digest, wish.placement, wish.policy)
-        if subject != self._subject:
-            self._subject, self._delay, self._blocked_since = subject, FIRST_DELAY, None
-            self.try_now()
-        if now >= self.retry_at:
-            self.try_now()
-        return wish.given_up(self._verdict) if self._verdict else wish
+    def __init__(self) -> None:
+        self._wish: Wish | None = None
+        self._verdict: Problem | None = None
+        self._delay = FIRST_DELAY
+        self._retry_at = math.inf
+        self._driver: object = None
+        self._blocked_since: float | None = None
 
     @property
     def given_up(self) -> bool:
         return self._verdict is not None
 
-    def try_now(self) -> None:
-        self._verdict, self.retry_at = None, math.inf
+    def temper(self, wish: Wish) -> Wish:
+        """The wish itself, or, while it is given up, one that says why."""
+        if not self._wish or _subject(wish) != _subject(self._wish):
+            self._delay, self._blocked_since = FIRST_DELAY, None
+            self.try_again()
+        self._wish = wish
+        return wish.given_up(self._verdict) if self._verdict else wish
 
-    def note(self, outcome: Outcome, timeout: float | None, now: float) -> None:
-        seen = outcome.seen
+    def try_again(self) -> None:
+        self._verdict, self._retry_at = None, math.inf
+
+    def note(self, outcome: Outcome, timeout: float | None, now: float) -> float:
+        """Returns the seconds until there may be something new to do."""
+        if not outcome.seen:
+            return math.inf
         if outcome.failure:
-            self._verdict, self.retry_at = outcome.failure, now + self._delay
-            self._delay = min(4 * self._delay, LONGEST_DELAY)
-        if not (seen and seen.is_change and seen.plan.awaited):
+            self._verdict, self._driver = outcome.failure, _driver(outcome.seen)
+            self._retry_at, self._delay = now + self._delay, min(4 * self._delay, LONGEST_DELAY)
             self._blocked_since = None
-            return
-        self._blocked_since = now if self._blocked_since is None else self._blocked_since
-        if timeout is not None and now - self._blocked_since >= timeout:
-            message = f"gave up after {timeout:g}s: {errors(seen.plan.blockers)[0].message}"
-            self._verdict = error("wait-timed-out", message, "try again with `agent apply`, or SIGHUP")
+            return self._retry_at - now
+        return (
+            self._reconsider(outcome.seen, now) if self._verdict else self._wait(outcome.seen, timeout, now)
+        )
+
+    def _reconsider(self, seen: Assessment, now: float) -> float:
+        if self._retry_at == math.inf or not self._wish:
+            return math.inf
+        if now < self._retry_at and (_driver(seen) == self._driver or seen.facts.driver_problem):
+            return self._retry_at - now
+        # Consent to end or evict work was spent on the first try. A retry waits for the GPUs to be idle.
+        gentle = replace(self._wish, policy=replace(self._wish.policy, force=False))
+        if assess(gentle, seen.facts).plan.held_back:
+            return math.inf
+        self.try_again()
+        return 0
+
+    def _wait(self, seen: Assessment, timeout: float | None, now: float) -> float:
+        if not (seen.is_change and seen.plan.awaited):
+            self._blocked_since = None
+            return math.inf
+        if self._blocked_since is None:
+            self._blocked_since = now
+        if timeout is None:
+            return math.inf
+        if now < self._blocked_since + timeout:
+            return self._blocked_since + timeout - now
+        message = f"gave up after {timeout:g}s: {errors(seen.plan.blockers)[0].message}"
+        self._verdict = error("wait-timed-out", message, "try again with `agent apply`, or SIGHUP")
+        self._blocked_since = None
+        return 0
+
+
+def _subject(wish: Wish) -> object:
+    profile = wish.request.profile
+    return wish.request.name, profile and profile.digest, wish.placement, wish.policy
+
+
+def _driver(seen: Assessment) -> object:
+    """A failure under another driver says nothing of this one."""
+    return seen.facts.driver_version, seen.facts.mps_problem

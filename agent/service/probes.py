@@ -9,7 +9,6 @@ from http.server import BaseHTTPRequestHandler
 
 from prometheus_client.exposition import generate_latest
 
-from agent.model.problems import UsageError
 from agent.service.logs import summary
 from agent.service.metrics import Metrics
 from agent.service.vitals import Vitals
@@ -25,13 +24,13 @@ class Probes(socketserver.ThreadingTCPServer):
         self.address_family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
         self.vitals = vitals
         self._closing = False
-        try:
-            super().__init__((host, int(port)), _Handler)
-        except (OSError, OverflowError) as failure:
-            raise UsageError(
-                "bad-option", f"--listen {listen}: {failure}", "choose another address"
-            ) from failure
+        super().__init__((host, int(port)), _Handler)
         threading.Thread(target=self._serve, name="probes", daemon=True).start()
+
+    def server_bind(self) -> None:
+        if self.address_family == socket.AF_INET6:
+            self.socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        super().server_bind()
 
     def close(self) -> None:
         self._closing = True

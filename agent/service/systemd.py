@@ -11,9 +11,3 @@ def notify(*assignments: str) -> None:
             text = "\n".join(assignment.replace("\n", " ") for assignment in assignments)
             name = f"\0{address[1:]}" if address.startswith("@") else address
             manager.sendto(text.encode(errors="replace"), socket.MSG_DONTWAIT, name)
-
-
-def watchdog_period() -> float:
-    """Seconds between signs of life."""
-    limit = os.environ.get("WATCHDOG_USEC", "")
-    return int(limit) / 3e6 if limit.isdecimal() and int(limit) else float("inf")

@@ -21,6 +21,9 @@ class Wakeup:
         with suppress(BlockingIOError):
             os.read(self._reading, 1 << 16)
 
-    def wait(self, seconds: float, others: Collection[int] = ()) -> bool:
-        """Whether the flag, or one of `others`, ended the wait."""
-        return bool(readable([self._reading, *others], seconds))
+    def is_set(self) -> bool:
+        return bool(readable([self._reading], 0))
+
+    def wait(self, seconds: float, others: Collection[int] = ()) -> None:
+        """Until the flag is raised, or one of `others` is readable."""
+        readable([self._reading, *others], seconds)

@@ -1,50 +1,37 @@
-"""Follows what is wanted of the node: its files, its label and its ConfigMap."""
+"""Follows what is wanted of the node: its files, its label, its ConfigMap, and a pause."""
 
-import os
-import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
-from pathlib import Path
+import functools
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
+from agent import profiles
+from agent.engine.store import Store
 from agent.model.problems import Problem, UsageError, error
 from agent.model.profile import Request
-from agent.model.settings import Settings
+from agent.model.settings import Plugin, Settings
 from agent.model.value import replace
 from agent.service import selection
+from agent.service.configuration import Configuration
+from agent.service.edits import FollowedPath
 
 if TYPE_CHECKING:
     from agent.kube import Api
 
-SETTLE_SECONDS = 0.05
 _UNREAD = error("not-read-yet", "the Kubernetes API has not answered yet")
 
 
-def fingerprint(*paths: str | Path | None) -> tuple[object, ...]:
-    """Changes whenever one of the files does, or a file in one of the directories."""
-
-    def marks(path: Path) -> Iterator[object]:
-        with suppress(OSError):
-            for file in (path, *(sorted(path.iterdir()) if path.is_dir() else ())):
-                with suppress(OSError):
-                    status = os.stat(file)  # noqa: PTH116
-                    yield file.name, status.st_ino, status.st_size, status.st_ctime_ns
-
-    return tuple(tuple(marks(Path(path))) for path in paths if path and path != "-")
-
-
 class Wishes:
-    """`load` merges the options with the desired-state file as it is then."""
-
-    def __init__(self, settings: Settings, load: Callable[[], Settings], wake: Callable[[], None]) -> None:
+    def __init__(self, settings: Settings, configuration: Configuration, wake: Callable[[], None]) -> None:
         self.settings = settings
+        self.paused_until = 0.0
         self.label: str | None = None
+        """The value that the last request rested on."""
         self.api: Api | None = None
-        self._load = load
-        self._seen: object = None
+        self._first, self._configuration, self._store = settings, configuration, Store(settings.state_dir)
+        self._config, self._source = FollowedPath(), FollowedPath()
+        self._loaded = False
         self._broken: Problem | None = None
         self._chosen: tuple[object, Request] | None = None
-        self._piped = selection.read_source(settings, None) if settings.source == "-" else None
         self._node = self._configmap = None
         if settings.node_name or settings.configmap:
             from agent import kube
@@ -68,27 +55,28 @@ class Wishes:
     def labels(self) -> Mapping[str, str] | None:
         return self._node.current.value if self._node else None
 
-    def files_changed(self) -> bool:
-        return self._files() != self._seen
+    @property
+    def outgrown(self) -> bool:
+        """Whether a setting has changed behind something that outlives a pass, such as a watch."""
+        return _standing(self.settings) != _standing(self._first)
 
-    def forget(self) -> None:
-        self._seen = self._chosen = None
+    def changed(self) -> bool:
+        """Whether there is anything to reload. The watches, for their part, call `wake`."""
+        return self._edited() or self._store.paused_until() != self.paused_until
 
-    def reload(self) -> None:
+    def reload(self, *, afresh: bool) -> None:
         """Settings that have become wrong leave the old ones in place, and the request unmet."""
-        while (now := self._files()) != self._seen:
-            # An editor that writes in place shows half a file first, and that may well be a valid profile.
-            if self._seen is not None:
-                time.sleep(SETTLE_SECONDS)
-                if self._files() != now:
-                    return
-            self._seen, self._broken = now, None
-            try:
-                settings = self._load()
-                selection.check(settings)
-                self.settings = settings
-            except UsageError as failure:
-                self._broken = failure.problem
+        self.paused_until = self._store.paused_until()
+        # A read that has failed may succeed with no change to the file.
+        if self._loaded and not (afresh or self._broken or self._edited()):
+            return
+        self._config.catch_up(self._configuration.file)
+        try:
+            self.settings, self._broken = self._configuration.load(), None
+        except UsageError as failure:
+            self._broken = failure.problem
+        self._source.catch_up(self.settings.source)
+        self._loaded, self._chosen = True, None
 
     def request(self) -> Request:
         """Never one that rests on a label, or a ConfigMap, that has not been read."""
@@ -98,25 +86,36 @@ class Wishes:
         if unread := [each.error or _UNREAD for each in watched if not each.read]:
             return Request(self.label, None, tuple(dict.fromkeys(unread)))
         if self._broken:
-            return Request(self.label, None, (self._broken,))
+            return Request(self.label or self.settings.profile, None, (self._broken,))
         request = self._choose(configmap.value if configmap else None)
         stale = dict.fromkeys(replace(each.error, severity="warning") for each in watched if each.error)
         return replace(request, problems=(*request.problems, *stale))
 
-    def stop(self) -> None:
+    def close(self) -> None:
         for watch in self._watches:
             watch.stop()
 
+    def _edited(self) -> bool:
+        return self._config.changed() or self._source.changed()
+
     def _choose(self, data: Mapping[str, str] | None) -> Request:
-        inputs = (self._seen, self.label, data)
-        # A failed read may succeed with no change to the file, so only a profile is kept.
+        inputs = (self.label, data)
         if not self._chosen or self._chosen[0] != inputs or not self._chosen[1].profile:
             try:
-                source = self._piped or selection.read_source(self.settings, data)
+                piped = self.settings.source == "-"
+                source = _standard_input() if piped else selection.read_source(self.settings, data)
             except UsageError as failure:
                 return Request(self.label, None, (failure.problem,))
             self._chosen = inputs, selection.choose(self.settings, self.label, source)
         return self._chosen[1]
 
-    def _files(self) -> object:
-        return fingerprint(self.settings.config, self.settings.source)
+
+@functools.cache
+def _standard_input() -> profiles.Source:
+    return profiles.read_source("-")
+
+
+def _standing(settings: Settings) -> tuple[object, ...]:
+    builtin = settings.placement.plugin is Plugin.BUILTIN
+    kubernetes = (settings.node_name, settings.configmap, settings.kubelet_dir, settings.driver_root)
+    return *kubernetes, builtin, settings.state_dir, settings.observe, settings.listen, settings.log_format

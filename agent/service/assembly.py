@@ -1,0 +1,73 @@
+"""Puts the loop together, and again when the desired-state file changes what it is made of."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+
+from agent.model.problems import Problem, UsageError
+from agent.model.settings import Plugin, Settings
+from agent.plugin import DevicePlugin
+from agent.service import logs, systemd
+from agent.service.configuration import Configuration
+from agent.service.desk import Desk
+from agent.service.herald import Herald
+from agent.service.loop import POLL_SECONDS, Loop
+from agent.service.sentry import Sentry
+from agent.service.signals import Signals
+from agent.service.steward import Steward, Wiring
+from agent.service.vitals import Vitals
+from agent.service.wishes import Wishes
+
+log = logging.getLogger(__name__)
+
+
+def serve(configuration: Configuration, wiring: Wiring) -> None:
+    """Until SIGTERM."""
+    signals = Signals()
+    logs.configure(configuration.given.log_format)
+    while settings := _usable_settings(configuration, wiring, signals):
+        logs.configure(settings.log_format)
+        with _assembled(settings, configuration, wiring, signals) as loop:
+            loop.run()
+
+
+def _usable_settings(configuration: Configuration, wiring: Wiring, signals: Signals) -> Settings | None:
+    """None after SIGTERM. A file can be put right while we wait; flags cannot."""
+    said: Problem | None = None
+    while not signals.stop:
+        try:
+            settings = configuration.load_or_recall()
+            wiring.engine(settings, None)  # Judges --sim, which also wants to find its folder empty.
+            return settings
+        except UsageError as failure:
+            if not configuration.given.config:
+                raise
+            if failure.problem != said:
+                logs.problem(said := failure.problem)
+                log.info("waiting for %s to be corrected", configuration.given.config)
+                systemd.notify("READY=1", f"STATUS={said}")
+        systemd.notify("WATCHDOG=1")
+        signals.wakeup.wait(POLL_SECONDS)
+        signals.wakeup.clear()
+    return None
+
+
+@contextmanager
+def _assembled(
+    settings: Settings, configuration: Configuration, wiring: Wiring, signals: Signals
+) -> Iterator[Loop]:
+    with ExitStack() as stack:
+        own = stack.enter_context
+        vitals = Vitals(settings.observe)
+        desk = own(closing(Desk(settings, lambda: vitals.report, signals.wakeup.set)))
+        desk.open()  # Before all else: a second `run` must end here, having touched nothing.
+        wishes = own(closing(Wishes(settings, configuration, signals.wakeup.set)))
+        herald = own(closing(Herald(wishes, vitals)))
+        if configuration.given.listen and (problems := herald.open()):
+            raise UsageError(problems[0].code, problems[0].message, problems[0].fix)
+        plugin = None
+        if settings.placement.plugin is Plugin.BUILTIN and not settings.observe:
+            plugin = DevicePlugin(settings.kubelet_dir, settings.driver_root, signals.wakeup.set)
+            stack.callback(plugin.stop)
+        sentry = own(closing(Sentry(plugin, lambda: wishes.settings.ignore_xids)))
+        yield Loop(signals, wishes, desk, Steward(wishes, wiring, plugin, sentry), sentry, herald, vitals)

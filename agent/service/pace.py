@@ -1,0 +1,26 @@
+"""How long the loop may sleep after a pass, if nothing wakes it."""
+
+from agent.engine.engine import Outcome
+from agent.model.report import State
+
+WAITING_SECONDS = 1.0
+"""Nothing announces the end of a job, or the arrival of mps-host."""
+FIRST_RETRY_SECONDS = 1.0
+
+
+class Pace:
+    def __init__(self) -> None:
+        self._retry = FIRST_RETRY_SECONDS
+
+    def after(self, outcome: Outcome, resync: float, hands_off: bool) -> float:
+        state, seen = outcome.report.state, outcome.seen
+        retry, self._retry = min(self._retry, resync), FIRST_RETRY_SECONDS
+        if hands_off:
+            return resync
+        if state is State.FAILED or (seen and seen.plan.contested):
+            self._retry = 2 * retry
+            return retry
+        # Steps are left when a GPU has fallen idle too late in the pass for them.
+        if state is State.BLOCKED or (seen and seen.plan.steps):
+            return min(WAITING_SECONDS, resync)
+        return resync
