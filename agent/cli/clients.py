@@ -6,14 +6,16 @@ import shlex
 import signal
 import time
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import click
 
 from agent.cli import wiring
-from agent.cli.options import node_options
+from agent.cli.options import merge, node_flags, node_options
 from agent.cli.output import progress
 from agent.model.problems import NodeError
 from agent.model.settings import Settings
+from agent.node import processes
 from agent.service import seats
 from agent.service.seats import Seat
 
@@ -70,16 +72,19 @@ def env(settings: Settings, resource: str | None, gpu: str | None, form: str) ->
 @gpu_option
 @click.option("--wait", is_flag=True, help="Wait for a free share, and for the node to be ready.")
 @click.argument("command", metavar="-- COMMAND...", nargs=-1, required=True)
-@node_options
+@node_flags
 def exec_(
-    settings: Settings, resource: str | None, gpu: str | None, wait: bool, command: tuple[str, ...]
+    flags: dict[str, Any], resource: str | None, gpu: str | None, wait: bool, command: tuple[str, ...]
 ) -> None:
     """Take a free share, and become COMMAND. The share is free again when that ends.
 
     --timeout implies --wait. Exits 4 if no share is free, and 1 if the node is not ready.
     """
+    settings = merge(flags)
     system = wiring.node(settings).system
-    patience = (math.inf if wait else 0) if settings.timeout is None else settings.timeout
+    # The desired-state file's timeout is for a change of profile, and is not this user's to live by.
+    timeout = merge(flags, with_file=False).timeout
+    patience = (math.inf if wait else 0) if timeout is None else timeout
     deadline = time.monotonic() + patience
     with progress() as show:
         while True:
@@ -95,7 +100,9 @@ def exec_(
 
 
 def _become(command: tuple[str, ...], seat: Seat) -> None:
-    inherited = {name: value for name, value in os.environ.items() if name not in seats.VARIABLES}
+    # As we were started: Python and our libraries have since added to `os.environ`.
+    given = processes.environment(os.getpid()) or os.environ
+    inherited = {name: value for name, value in given.items() if name not in seats.VARIABLES}
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would too.
         signal.signal(number, signal.SIG_DFL)
     try:

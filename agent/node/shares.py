@@ -13,6 +13,8 @@ from agent.model.value import digest
 from agent.node import processes
 from agent.node.locks import lock_holder
 
+_DESCRIPTOR = 777
+
 
 def lock_file(placement: Placement) -> Path:
     return Path(placement.mps_root, "shares.lock")
@@ -25,6 +27,15 @@ def make_lock_file(placement: Placement) -> None:
             descriptor = os.open(lock_file(placement), os.O_WRONLY | os.O_CREAT | os.O_EXCL)
             os.fchmod(descriptor, 0o666)
             os.close(descriptor)
+
+
+def open_lock_file(placement: Placement) -> int:
+    """At a high number: a script's `exec 3>log` would close a low one, and the share would be free."""
+    low = os.open(lock_file(placement), os.O_WRONLY | os.O_NOFOLLOW)
+    try:
+        return fcntl.fcntl(low, fcntl.F_DUPFD_CLOEXEC, min(_DESCRIPTOR, os.sysconf("SC_OPEN_MAX") - 1))
+    finally:
+        os.close(low)
 
 
 def any_held(placement: Placement) -> bool:

@@ -69,7 +69,7 @@ def take(placement: Placement, system: System, resource: str | None, gpu: str | 
     found = ready_marker(placement, system)
     seats = matching(found, resource, gpu)
     load = Counter(holder.device for holder in shares.holders(found.layout))
-    descriptor = os.open(shares.lock_file(placement), os.O_WRONLY | os.O_NOFOLLOW)
+    descriptor = shares.open_lock_file(placement)
     try:
         for seat in sorted(seats, key=lambda seat: load[seat.share.device]):
             if shares.take(descriptor, seat.share.resource, seat.id):
@@ -78,8 +78,8 @@ def take(placement: Placement, system: System, resource: str | None, gpu: str | 
                     raise NodeError("not-ready", "the node's profile has just changed", "try again")
                 os.set_inheritable(descriptor, True)
                 return seat
-        message = f"all {len(seats)} shares of {seats[0].share.resource} are taken"
-        raise BusyError("no-free-share", message, "add --wait to queue for one")
+        message = f"every share of {seats[0].share.resource} is taken ({len(seats)} in all)"
+        raise BusyError("no-free-share", message, "--wait with no --timeout waits until one is free")
     except BaseException:
         os.close(descriptor)
         raise
