@@ -4,6 +4,7 @@ NVML calls can hang in the kernel, a loaded NVML outlives a driver upgrade, and 
 from unloading. So the agent's own process never loads it.
 """
 
+import fcntl
 import gc
 import os
 import signal
@@ -28,26 +29,39 @@ def in_child(function: Callable[[], T], result: type[T], seconds: float) -> T:
     if len(_stuck) >= _MOST_STUCK:
         raise TimeoutError
     reading, writing = os.pipe()
-    if not (pid := os.fork()):
-        _serve(function, writing)
-    os.close(writing)
+    try:
+        if not (pid := os.fork()):
+            _serve(function, writing, seconds)
+    except OSError:
+        os.close(reading)
+        raise
+    finally:
+        os.close(writing)
     try:
         reply = _read_line(reading, time.monotonic() + seconds)
     finally:
         os.close(reading)
-        os.kill(pid, signal.SIGKILL)
+        if not _reaped(pid):
+            with suppress(ProcessLookupError):  # Where SIGCHLD is ignored, the kernel reaps it.
+                os.kill(pid, signal.SIGKILL)
         if not wait_for(lambda: _reaped(pid), 1):
             _stuck.add(pid)
+    if not reply.endswith(b"\n"):
+        raise ChildProcessError("it crashed")
     if not reply.startswith(b"="):
-        raise ChildProcessError(reply.decode(errors="replace").strip() or "it crashed")
+        raise ChildProcessError(reply.decode(errors="replace").strip())
     return msgspec.json.decode(reply[1:], type=result)
 
 
-def _serve(function: Callable[[], object], pipe: int) -> NoReturn:
+def _serve(function: Callable[[], object], pipe: int, seconds: float) -> NoReturn:
     try:
+        # If the agent is killed, a call that returns late must not go on to change a GPU.
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.setitimer(signal.ITIMER_REAL, seconds + 1)
         # A child that is stuck must hold neither the agent's lock, nor its sockets, nor its output.
         gc.disable()
         signal.set_wakeup_fd(-1)
+        pipe = fcntl.fcntl(pipe, fcntl.F_DUPFD, 3)  # It is a standard stream if those were closed.
         null = os.open(os.devnull, os.O_RDWR)
         for stream in range(3):
             os.dup2(null, stream)
@@ -57,7 +71,7 @@ def _serve(function: Callable[[], object], pipe: int) -> NoReturn:
             reply = b"=" + msgspec.json.encode(function())
         except Exception as failure:
             reply = repr(failure).encode()
-        with open(pipe, "wb") as file:
+        with os.fdopen(pipe, "wb") as file:
             file.write(reply + b"\n")
     finally:
         os._exit(0)

@@ -34,12 +34,19 @@ def read_gpu(nvml: Binding, index: int) -> Gpu:
             )
         except pynvml.NVMLError as failure:
             troubled = Gpu(card, "lost" if failure.value in _LOST else "unreadable", describe(failure))
+        except (UnicodeDecodeError, IndexError) as failure:
+            troubled = Gpu(card, "unreadable", f"the driver's answer makes no sense: {failure}")
     return troubled
 
 
 def describe(failure: Any) -> str:
     """By the error's name: asking the library for its words is one more call that could hang."""
     return f"NVML error {failure.value}, {type(failure).__name__.removeprefix('NVMLError_')}"
+
+
+def is_denial(words: str) -> bool:
+    """Whether they describe a call that was refused to this user."""
+    return describe(pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)) in words
 
 
 def _optional(call: Callable[..., Any], *arguments: object, also: tuple[int, ...] = ()) -> Any:
@@ -50,6 +57,8 @@ def _optional(call: Callable[..., Any], *arguments: object, also: tuple[int, ...
         if failure.value in _ABSENT + also:
             return None
         raise
+    except pynvml.NVMLLibraryMismatchError:  # How pynvml reports a missing function, for the process lists.
+        return None
 
 
 def _processes(call: Callable[..., Any], handle: object) -> tuple[Process, ...] | None:

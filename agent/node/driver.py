@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from agent.model.problems import Problem, error
-from agent.node.files import resolve_in
+from agent.node.files import is_usable, resolve_in, same_file
 
 NVML, CUDA = "libnvidia-ml.so.1", "libcuda.so.1"
 CONTROL, SERVER = "nvidia-cuda-mps-control", "nvidia-cuda-mps-server"
@@ -18,6 +18,8 @@ CONTROL, SERVER = "nvidia-cuda-mps-control", "nvidia-cuda-mps-server"
 _TRIPLET = f"{platform.machine()}-linux-gnu"
 # The GPU Operator's driver container; GKE, as the host and as a pod see it.
 _ROOTS = ("run/nvidia/driver", "home/kubernetes/bin/nvidia", "usr/local/nvidia")
+SYSTEM_LIBRARY_DIRS = (f"usr/lib/{_TRIPLET}", f"lib/{_TRIPLET}", "usr/lib64", "lib64", "usr/lib", "lib")
+"""Those that a loader searches without being told."""
 _LIBRARY_DIRS = (
     f"usr/lib/{_TRIPLET}",
     "usr/lib64",
@@ -34,6 +36,10 @@ _PROGRAM_DIRS = ("usr/bin", "usr/sbin", "bin", "usr/local/bin", "usr/libexec/nvi
 _OWN_LIBRARY = re.compile(r"lib(cuda|cudadebugger|nvidia-[\w-]+|nvcuvid)\.so(\.[\d.]+)?")
 
 
+def is_own_library(name: str) -> bool:
+    return bool(_OWN_LIBRARY.fullmatch(name))
+
+
 @dataclass(frozen=True)
 class Found:
     root: Path
@@ -42,6 +48,12 @@ class Found:
 
     @property
     def path(self) -> Path:
+        """Under its own name if that leads to the same file from here: an upgrade removes the target."""
+        named = resolve_in(self.root, self.directory) / self.name
+        return named if same_file(named, self.target) else self.target
+
+    @property
+    def target(self) -> Path:
         return resolve_in(self.root, f"{self.directory}/{self.name}")
 
 
@@ -72,9 +84,16 @@ class Driver:
         """NVIDIA's own files beside libcuda. The rest of that folder may hold another system's libc."""
         if not self.cuda:
             return {}
-        root, directory = self.cuda.root, self.cuda.directory
-        names = (file.name for file in resolve_in(root, directory).iterdir())
-        return {name: Found(root, directory, name).path for name in names if _OWN_LIBRARY.fullmatch(name)}
+        root = self.cuda.root
+        # Debian links only some of them from the folder that holds them all.
+        directories = (str(self.cuda.target.parent.relative_to(root)), self.cuda.directory)
+        listed = (
+            Found(root, directory, file.name)
+            for directory in directories
+            for file in resolve_in(root, directory).iterdir()
+            if is_own_library(file.name)
+        )
+        return {found.name: found.path for found in listed if is_usable(found.path, os.R_OK)}
 
     def mps_problem(self) -> Problem | None:
         needed = {CONTROL: self.control, SERVER: self.server, CUDA: self.cuda}
@@ -99,13 +118,13 @@ class Driver:
             places.sort(key=lambda place: place[0] != (self._nvml and self._nvml.root))
         candidates = (Found(root, directory, name) for root, directory in places)
         access = os.R_OK if name.startswith("lib") else os.X_OK
-        return next((found for found in candidates if os.access(found.path, access)), None)
+        return next((found for found in candidates if is_usable(found.path, access)), None)
 
     def _places(self, name: str) -> Iterator[tuple[Path, str]]:
         library = name.startswith("lib")
         if not self._confined:
             listed = os.environ.get("LD_LIBRARY_PATH" if library else "PATH", "").split(os.pathsep)
-            yield from ((self._base, directory) for directory in listed if directory.startswith("/"))
+            yield from ((self._base, each) for each in listed if each.startswith("/") and not _is_stubs(each))
         for root in self._roots:
             directories: Sequence[str] = (*_LIBRARY_DIRS, *_loader_dirs(root)) if library else _PROGRAM_DIRS
             yield from ((root, directory) for directory in directories)
@@ -123,8 +142,12 @@ def _loader_dirs(root: Path) -> Iterator[str]:
     with suppress(OSError):
         for file in sorted(resolve_in(root, "etc/ld.so.conf.d").glob("*.conf")):
             listed = re.findall(r"(?m)^(/\S+)", _text(root, f"etc/ld.so.conf.d/{file.name}"))
-            # The CUDA toolkit's stubs link, and do nothing else.
-            yield from (directory for directory in listed if "stubs" not in directory)
+            yield from (directory for directory in listed if not _is_stubs(directory))
+
+
+def _is_stubs(directory: str) -> bool:
+    """The CUDA toolkit's stubs link, and do nothing else."""
+    return Path(directory).name == "stubs"
 
 
 def _text(root: Path, path: str) -> str:

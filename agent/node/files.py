@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shlex
 import stat
 from contextlib import suppress
 from pathlib import Path
@@ -16,13 +17,20 @@ def is_trusted(uid: int) -> bool:
     return uid in (0, os.geteuid()) or str(uid) == os.environ.get("SUDO_UID")
 
 
+def _is_open(status: os.stat_result) -> bool:
+    """Whether users who are not trusted can write in a directory."""
+    own_group = status.st_gid in (0, os.getegid()) or str(status.st_gid) == os.environ.get("SUDO_GID")
+    return bool(status.st_mode & (stat.S_IWOTH if own_group else stat.S_IWOTH | stat.S_IWGRP))
+
+
 def distrust(path: str | Path) -> Problem | None:
     """Why another user could decide what `path` leads to. Its last part may be open to all."""
     here, parts, links = Path("/"), list(Path(path).parts[1:]), 0
     while parts:
-        mode = here.stat().st_mode
-        if mode & stat.S_IWOTH and not mode & stat.S_ISVTX:
-            return _untrusted(path, f"every user can replace what is in {here}", f"run `chmod o-w {here}`")
+        status = here.stat()
+        if _is_open(status) and not status.st_mode & stat.S_ISVTX:
+            fix = f"run `chmod go-w {shlex.quote(str(here))}`, or choose another directory"
+            return untrusted(path, f"other users can replace what is in {here}", fix)
         step = here / parts.pop(0)
         try:
             status = step.lstat()
@@ -30,7 +38,7 @@ def distrust(path: str | Path) -> Problem | None:
             return None
         if not is_trusted(status.st_uid):
             fix = "remove it, or choose another directory"
-            return _untrusted(path, f"{step} belongs to uid {status.st_uid}", fix)
+            return untrusted(path, f"{step} belongs to uid {status.st_uid}", fix)
         if stat.S_ISLNK(status.st_mode) and (links := links + 1) <= _MOST_LINKS:
             here, parts = Path("/"), [*(here / step.readlink()).parts[1:], *parts]
         elif stat.S_ISDIR(status.st_mode):
@@ -40,7 +48,7 @@ def distrust(path: str | Path) -> Problem | None:
     return None
 
 
-def _untrusted(path: str | Path, reason: str, fix: str) -> Problem:
+def untrusted(path: str | Path, reason: str, fix: str) -> Problem:
     return error("untrusted-directory", f"{path} is not safe to use: {reason}", fix)
 
 
@@ -50,7 +58,7 @@ def missing(path: Path) -> list[Path]:
 
 
 def make_directory(path: Path) -> None:
-    """Afterwards only the agent can write in `path`."""
+    """Afterwards no other user can replace what the agent puts in `path`."""
 
     def check() -> None:
         if problem := distrust(path):
@@ -76,6 +84,22 @@ def read(path: Path, limit: int = 16 << 20) -> bytes:
         return os.read(descriptor, status.st_size)
     finally:
         os.close(descriptor)
+
+
+def tail(path: Path, limit: int) -> bytes:
+    """As `read`, but of a longer file it gives the end."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    try:
+        status = os.fstat(descriptor)
+        if not stat.S_ISREG(status.st_mode):
+            raise OSError(errno.EINVAL, "not a plain file", str(path))
+        return os.pread(descriptor, limit, max(status.st_size - limit, 0))
+    finally:
+        os.close(descriptor)
+
+
+def is_usable(path: Path, access: int) -> bool:
+    return os.access(path, access) and path.is_file()
 
 
 def draft_of(path: Path) -> Path:
@@ -106,21 +130,30 @@ def write(path: Path, content: bytes, *, durable: bool = True) -> None:
 
 def resolve_in(root: Path, path: str) -> Path:
     """Follows links as a process whose root is `root` would."""
-    inside, parts, links = Path(), list(Path(path).parts), 0
+    return trail(root, path)[-1]
+
+
+def trail(root: Path, path: str) -> list[Path]:
+    """Every directory that `resolve_in` has to search, and last the place where it ends."""
+    inside, parts, links, searched = Path(), list(Path(path).parts), 0, []
     while parts:
         part = parts.pop(0)
         if part in ("/", ".."):
             inside = Path() if part == "/" else inside.parent
             continue
+        searched.append(root / inside)
         try:
             target = (root / inside / part).readlink()
         except OSError:
             target = None
-        if target and (links := links + 1) <= _MOST_LINKS:
+        if not target:
+            inside /= part
+        elif (links := links + 1) <= _MOST_LINKS:
             parts[:0] = target.parts
         else:
-            inside /= part
-    return root / inside
+            # A name that nothing can have. The kernel would follow the link itself out of `root`.
+            return [*searched, root / "dev/null/too-many-links"]
+    return [*searched, root / inside]
 
 
 def same_file(one: str | Path, other: str | Path) -> bool:

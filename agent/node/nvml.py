@@ -17,12 +17,14 @@ from agent.model.steps import SetComputeMode
 from agent.model.value import Value
 from agent.node.binding import Binding
 from agent.node.child import in_child
-from agent.node.devices import COMPUTE_MODES, describe, read_gpu
+from agent.node.devices import COMPUTE_MODES, describe, is_denial, read_gpu
 
 T = TypeVar("T")
 
 PATIENCE = 8.0
-"""Seconds without progress. Waking one GPU that has no persistence mode takes up to three."""
+"""Seconds without progress."""
+WAKE_SECONDS = 3.0
+"""For one GPU that has no persistence mode."""
 
 DRIVER_SILENT, DRIVER_ABSENT = "driver-silent", "driver-not-loaded"
 _DRIVER_FAULTS = {
@@ -31,6 +33,7 @@ _DRIVER_FAULTS = {
         "driver-mismatch",
         "the library and the kernel module differ, as after an upgrade; reload the module, or reboot",
     ),
+    pynvml.NVML_ERROR_NO_PERMISSION: (DRIVER_SILENT, "run as a user who may open /dev/nvidiactl"),
 }
 
 
@@ -47,7 +50,7 @@ class Nvml:
     def __init__(self, load: Callable[[Path], Binding], library: Path, expected: int) -> None:
         self._load = partial(load, library)
         self._library = library
-        self._start_seconds = PATIENCE + 3 * expected
+        self._start_seconds = PATIENCE + WAKE_SECONDS * expected
 
     def read(self) -> Reading:
         try:
@@ -55,15 +58,19 @@ class Nvml:
         except TimeoutError:
             return Reading(problem=_silent())
         except ChildProcessError as crash:
-            return Reading(problem=error(DRIVER_SILENT, f"{self._library} could not be asked: {crash}"))
+            message = f"{self._library} could not be asked: {crash}"
+            return Reading(problem=error(DRIVER_SILENT, message, "see `dmesg` and `nvidia-smi`"))
 
     def set_modes(self, steps: Sequence[SetComputeMode]) -> None:
+        seconds = self._start_seconds + WAKE_SECONDS * len(steps)
         try:
-            failures = in_child(partial(self._set_modes, steps), list[str], PATIENCE + 3 * len(steps))
+            failures = in_child(partial(self._set_modes, steps), list[str], seconds)
         except (TimeoutError, ChildProcessError) as failure:
-            failures = [f"{steps[0].target}: {str(failure) or 'the driver does not answer'}"]
+            targets = " or ".join(step.target for step in steps)
+            failures = [f"{targets}: {str(failure) or 'the driver does not answer'}"]
         if failures:
-            fix = "run the agent as root; or, to leave the modes alone, add --keep-compute-mode"
+            cure = "run the agent as root" if is_denial(failures[0]) else "see `dmesg`"
+            fix = f"{cure}; or, to leave the modes alone, add --keep-compute-mode"
             raise NodeError("compute-mode-failed", f"cannot set the mode of {failures[0]}", fix)
 
     def _read(self) -> Reading:

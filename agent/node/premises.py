@@ -1,16 +1,18 @@
 """The directories, links and shared memory that daemons need: making them, and taking them away."""
 
 import os
+import shlex
 import stat
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from agent.model.layout import DaemonSpec
-from agent.model.problems import NodeError
+from agent.model.problems import NodeError, Problem
 from agent.model.settings import Placement
 from agent.node import files, mounts
 from agent.node.control import daemon_pid
+from agent.node.driver import is_own_library
 
 LOGS = ("control.log", "server.log")
 LONGEST_LOG = 1 << 20
@@ -36,17 +38,48 @@ def prepare(placement: Placement, spec: DaemonSpec) -> None:
     """An existing directory is kept, never replaced: running pods may have it mounted."""
     for directory in directories(placement, spec):
         files.make_directory(directory)
-    for entry in (*Path(spec.pipe_dir).iterdir(), *log_dir(placement, spec.pipe_dir).iterdir()):
-        status = entry.lstat()
-        planted = stat.S_ISLNK(status.st_mode) or not files.is_trusted(status.st_uid)
-        if planted and entry.name in (*_PIPE_FILES, *LOGS):
+    pipe_dir, logs = Path(spec.pipe_dir), log_dir(placement, spec.pipe_dir)
+    for directory in (pipe_dir, logs, library_dir(placement)):
+        _refuse(open_to_all(directory))
+    for entry in (*pipe_dir.iterdir(), *logs.iterdir()):
+        if entry.name in (*_PIPE_FILES, *LOGS) and _is_planted(entry):
             entry.unlink()
     _label(spec.pipe_dir)
 
 
+def open_to_all(directory: Path) -> Problem | None:
+    """A sticky directory may be /tmp itself, so it is not the agent's to close.
+
+    Nor can it be used: the daemon follows a link that appears there, and makes its target writable by all.
+    """
+    with suppress(OSError):
+        mode = directory.stat().st_mode
+        if mode & stat.S_ISVTX and mode & (stat.S_IWGRP | stat.S_IWOTH):
+            word = shlex.quote(str(directory))
+            fix = f"choose a directory that only MPS uses; if this is one, run `chmod 755 {word}`"
+            return files.untrusted(directory, "other users can put files in it", fix)
+    return None
+
+
+def _is_planted(entry: Path) -> bool:
+    status = entry.lstat()
+    linked = stat.S_ISLNK(status.st_mode) or (stat.S_ISREG(status.st_mode) and status.st_nlink > 1)
+    return linked or not files.is_trusted(status.st_uid)
+
+
+def _refuse(problem: Problem | None) -> None:
+    if problem:
+        raise NodeError(problem.code, problem.message, problem.fix)
+
+
 def link_libraries(placement: Placement, libraries: Mapping[str, Path]) -> None:
-    directory = library_dir(placement)
-    present = {link.name: link.readlink() for link in directory.iterdir() if link.is_symlink()}
+    """This directory is the daemons' library path, so it may hold nothing else."""
+    directory, present = library_dir(placement), {}
+    for entry in directory.iterdir():
+        if not (entry.is_symlink() and is_own_library(entry.name)):
+            reason = f"the agent did not put {entry.name} there"
+            _refuse(files.untrusted(directory, reason, "remove that, or choose another --mps-root"))
+        present[entry.name] = entry.readlink()
     for name in present.keys() - libraries.keys():
         (directory / name).unlink()
     for name, target in libraries.items():

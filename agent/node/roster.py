@@ -23,7 +23,9 @@ def roster(listed: Sequence[Gpu], remembered: Sequence[Card]) -> tuple[Gpu, ...]
     def place(card: Card) -> Gpu:
         if gpu := present.get(card.uuid):
             return replace(gpu, card=replace(gpu.card, index=card.index))
-        likely = nameless.get(card.index) or silent
+        # Once a GPU has vanished, an index no longer tells which one it is.
+        by_index = nameless.get(card.index)
+        likely = (by_index or silent) if len(listed) >= len(remembered) else (silent or by_index)
         return replace(likely, card=card) if likely else Gpu(card, "lost", "the driver no longer lists it")
 
     return (*map(place, remembered), *(gpu for index, gpu in nameless.items() if index >= len(remembered)))
