@@ -14,6 +14,7 @@ import msgspec
 
 FOLDER = Path(__file__).parents[1] / "schemas"
 DOCUMENTS = {
+    "doctor": "agent.doctor.diagnosis:Diagnosis",
     "facts": "agent.model.facts:Facts",
     "fleet": "agent.kube.fleet:Fleet",
     "history": "agent.model.report:History",

@@ -11,6 +11,7 @@ from agent import __version__
 from agent.cli.output import print_json, problem_text
 from agent.model.problems import AgentError, BusyError, Problem, UsageError, error
 from agent.model.report import Report, State
+from agent.model.value import replace
 
 # Imported on use, so that no command pays for another's libraries.
 COMMANDS = {
@@ -19,6 +20,7 @@ COMMANDS = {
     "apply": "converge:apply",
     "status": "converge:status",
     "reset": "converge:reset",
+    "doctor": "doctor:doctor",
     "facts": "inspect:facts",
     "history": "inspect:history",
     "env": "clients:env",
@@ -81,6 +83,10 @@ def _fail(problem: Problem, exit_code: int, *, shown: bool = False) -> None:
     if "--json" in words:
         if words[0] == "validate":
             print_json({"formatVersion": 1, "valid": False, "profiles": [], "problems": [problem]})
+        elif words[0] == "doctor":
+            from agent.doctor.diagnosis import Diagnosis
+
+            print_json(Diagnosis(problems=(replace(problem, fix=problem.fix or "see `agent doctor -h`"),)))
         else:
             print_json(Report(state=State.FAILED, problems=(problem,)))
     sys.exit(exit_code)

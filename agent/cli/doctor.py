@@ -1,0 +1,74 @@
+"""`agent doctor`."""
+
+from collections import Counter
+from typing import Any
+
+import click
+
+from agent.cli import wiring
+from agent.cli.options import merge, node_flags
+from agent.cli.output import json_option, paint, print_json, printable, problem_text, table
+from agent.doctor.case import gather
+from agent.doctor.diagnosis import Check, Diagnosis
+from agent.doctor.examination import examine
+from agent.model.problems import Problem, UsageError
+from agent.model.settings import Settings
+from agent.model.value import replace
+from agent.service import selection
+
+_COLOURS = {"ok": "green", "warning": "yellow", "error": "red", "unknown": "cyan"}
+
+
+@click.command()
+@json_option
+@node_flags
+def doctor(flags: dict[str, Any], as_json: bool) -> None:
+    """Find out why sharing does not work, and what to do. Changes nothing.
+
+    Exits 1 if any finding is an error. Without root, some checks end as unknown.
+    """
+    settings, problem = _settings(flags)
+    request = selection.read_request(settings) if not problem and selection.has_source(settings) else None
+    diagnosis = examine(gather(wiring.engine(settings), request, problem))
+    if as_json:
+        print_json(diagnosis)
+    else:
+        click.echo(_text(diagnosis))
+    raise click.exceptions.Exit(0 if diagnosis.healthy else 1)
+
+
+def _settings(flags: dict[str, Any]) -> tuple[Settings, Problem | None]:
+    """A wrong flag is wrong usage. A wrong file, or options that clash, are findings."""
+    settings = replace(merge(flags, with_file=False), config=None)
+    try:
+        settings = merge(flags)
+        selection.check(settings)
+    except UsageError as failure:
+        return settings, replace(failure.problem, fix=failure.problem.fix or "correct the desired-state file")
+    return settings, None
+
+
+def _text(diagnosis: Diagnosis) -> str:
+    sections = (
+        paint("SIMULATED NODE: no real GPU is touched", "magenta", bold=True) if diagnosis.simulated else "",
+        table(["CHECK", "OUTCOME", "DETAIL"], [_row(check) for check in diagnosis.checks]),
+        "\n".join(map(problem_text, diagnosis.problems)),
+        _verdict(diagnosis),
+    )
+    return "\n\n".join(section for section in sections if section)
+
+
+def _row(check: Check) -> list[str]:
+    codes = f"[{', '.join(check.codes)}] " if check.codes else ""
+    outcome = paint(check.outcome, _COLOURS.get(check.outcome), dim=check.outcome == "skipped")
+    return [check.name, outcome, printable(codes + check.detail).replace("\n", "\\n")]
+
+
+def _verdict(diagnosis: Diagnosis) -> str:
+    counts: Counter[str] = Counter(check.outcome for check in diagnosis.checks)
+    tally = ", ".join(f"{counts[each]} {each}" for each in (*_COLOURS, "skipped") if counts[each])
+    if not diagnosis.healthy:
+        return f"{paint('unhealthy', 'red', bold=True)}: {tally}"
+    if counts["unknown"]:
+        return f"{paint('no error found, but not all was checked', 'cyan', bold=True)}: {tally}"
+    return f"{paint('healthy', 'green', bold=True)}: {tally}"

@@ -1,0 +1,55 @@
+"""What a check yields: problems, words on what is in order, and reasons why it has no verdict."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from agent.doctor.diagnosis import Check, Outcome
+from agent.model.problems import Problem, errors, warning
+
+NEEDS_ROOT, NOT_CHECKED = "needs-root", "not-checked"
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """The check does not apply to this node."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Unknown:
+    """The check depends on something that another check has found wanting."""
+
+    reason: str
+
+
+Finding = Problem | Skipped | Unknown | str
+Findings = Iterator[Finding]
+
+
+def out_of_sight(what: str) -> Problem:
+    if os.geteuid():
+        return warning(NEEDS_ROOT, f"cannot check {what} without root", "run `agent doctor` as root")
+    fix = "run `agent doctor` on the host, or in a privileged container with the host's pids"
+    return warning(NOT_CHECKED, f"cannot check {what} from here", fix)
+
+
+def problems_in(findings: Iterable[Finding]) -> list[Problem]:
+    return [finding for finding in findings if isinstance(finding, Problem)]
+
+
+def judged(name: str, findings: list[Finding]) -> Check:
+    problems = problems_in(findings)
+    codes = tuple(dict.fromkeys(problem.code for problem in problems))
+    unknown = [finding.reason for finding in findings if isinstance(finding, Unknown)]
+    skipped = [finding.reason for finding in findings if isinstance(finding, Skipped)]
+    outcome: Outcome
+    if errors(problems):
+        outcome = "error"
+    elif unknown or {NEEDS_ROOT, NOT_CHECKED}.intersection(codes):
+        outcome = "unknown"
+    else:
+        outcome = "warning" if problems else "skipped" if skipped else "ok"
+    seen = [finding for finding in findings if isinstance(finding, str)]
+    return Check(name, outcome, "; ".join(dict.fromkeys(unknown + skipped + seen)), codes)

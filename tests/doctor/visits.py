@@ -1,0 +1,70 @@
+"""Runs `agent doctor` on a test node, and holds every document to the rules that all must keep."""
+
+import json
+import os
+import time
+from pathlib import Path
+from unittest import mock
+
+import jsonschema
+from click.testing import CliRunner
+
+from agent.cli.main import cli
+from agent.model.schemas import schema
+from tests.support.users import agent_as_nobody
+
+MANUAL = Path(__file__).parents[2] / "docs/troubleshooting.md"
+_VALIDATOR = jsonschema.Draft202012Validator(schema("doctor"))
+
+
+class Visit:
+    def __init__(self, output, exit_code):
+        self.document = json.loads(output)
+        _VALIDATOR.validate(self.document)
+        self.problems = self.document["problems"]
+        self.checks = {check["name"]: check for check in self.document["checks"]}
+        self.errors = {problem["code"] for problem in self.problems if problem["severity"] == "error"}
+        self.codes = {problem["code"] for problem in self.problems}
+        assert (exit_code, self.document["healthy"]) == ((1, False) if self.errors else (0, True)), output
+        assert all(problem["fix"] for problem in self.problems)
+        assert self.codes == {code for check in self.checks.values() for code in check["codes"]}
+        manual = MANUAL.read_text()
+        assert [name for name in (*self.codes, *self.checks) if f"`{name}`" not in manual] == []
+
+    def __getitem__(self, name):
+        """A check's outcome, then its codes."""
+        return (self.checks[name]["outcome"], *self.checks[name]["codes"])
+
+    def said(self, code):
+        found = [f"{each['message']}\n{each['fix']}" for each in self.problems if each["code"] == code]
+        assert found, self.problems
+        return "\n".join(found)
+
+
+def invoke(node, *words):
+    """In this process, which saves starting Python for each command."""
+    with mock.patch.dict(os.environ, node.env, clear=True):
+        return CliRunner().invoke(cli, [*map(str, words)], catch_exceptions=False)
+
+
+def apply(node, profile, *words, exits=0):
+    result = invoke(node, "apply", "--profile", profile, *words)
+    assert result.exit_code == exits, result.output
+
+
+def visit(node, *words):
+    result = invoke(node, "doctor", "--json", *words)
+    return Visit(result.stdout, result.exit_code)
+
+
+def visit_as_nobody(env, *words, mounts=":"):
+    done = agent_as_nobody(env, "doctor", "--json", *words, mounts=mounts)
+    assert done.stdout, done.stderr
+    return Visit(done.stdout, done.returncode)
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
