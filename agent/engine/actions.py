@@ -61,6 +61,8 @@ class Actions:
         if self.gate:
             self.gate.withdraw(step.gpus)
         marker.remove(self.seen.facts.marker_placement)
+        if not self.layout.gpus:  # No new list will follow.
+            self.record = replace(self.record, offered=None)
         if step.victims:
             self._daemons.end_clients(
                 step.victims, list(filter(self.seen.facts.is_ours, self.seen.facts.daemons))

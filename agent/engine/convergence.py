@@ -39,13 +39,16 @@ class Pass:
 
     def converge(self, wish: Wish, *, upkeep: bool) -> Assessment:
         """With `upkeep`, last-good is also repaired while a change has to wait."""
-        try:
-            seen = self._pursue(wish)
-        except (NodeError, StateError) as failure:
-            return self._recover(wish, failure.problem)
-        if seen.plan.held_back and seen.is_change and (upkeep or self.taken):
+        for _ in range(MOST_ROUNDS):
+            try:
+                seen = self._pursue(wish)
+            except (NodeError, StateError) as failure:
+                return self._recover(wish, failure.problem)
+            if not (seen.plan.held_back and seen.is_change and (upkeep or self.taken)):
+                break
             self._try(replace(wish.given_up(), policy=replace(wish.policy, force=False)))
-            return self.assess(wish)
+            if (seen := self.assess(wish)).plan.held_back:  # Otherwise the way has cleared meanwhile.
+                break
         return seen
 
     def save(self, record: Record) -> None:

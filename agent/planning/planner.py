@@ -69,13 +69,13 @@ def plan(layout: Layout, in_force: Layout, facts: Facts, policy: Policy) -> Plan
     waits = (facts.host_problem,) if facts.host_problem and hostless else ()
 
     restoring = bool(layout.gpus) and layout == in_force
-    attainable = not (restoring and (owners or found.gpus or unproven or waits))
-    if not attainable:
+    doubted = (set(uuids) if owners else {*found.gpus, *unproven, *hostless}) if restoring else set()
+    if doubted:
         stuck = _gpus(step for step in changes if step.disruptive and found.gpus.intersection(step.gpus))
         stuck |= hostless
         changes = [] if owners else [step for step in changes if stuck.isdisjoint(step.gpus)]
     return Plan(
-        steps=tuple(_framed(changes, layout, in_force, facts, found.victims, attainable)),
+        steps=tuple(_framed(changes, layout, in_force, facts, found.victims, doubted)),
         held_back=not restoring and bool(owners or found.gpus or silent or waits),
         blockers=owners + found.problems + waits,
         failures=tuple(map(obstacles.silence, silent)),
@@ -130,9 +130,12 @@ def _framed(
     in_force: Layout,
     facts: Facts,
     victims: tuple[Process, ...],
-    attainable: bool,
+    doubted: set[str],
 ) -> Iterator[Step]:
-    """Puts the withdrawal before the changes, and the new offer after them."""
+    """Puts the withdrawal before the changes, and the new offer after them.
+
+    `doubted` are the GPUs that cannot be restored now. While there are any, no offer follows.
+    """
     offered = facts.marker.layout if facts.marker and facts.marker.layout == layout else in_force
     reoffered = [
         g.card.uuid for g in facts.gpus if layout.shares_of(g.card.uuid) != offered.shares_of(g.card.uuid)
@@ -140,10 +143,11 @@ def _framed(
     touched = _gpus(changes) | set(reoffered)
     # A marker from before the agent's first change is somebody else's until the agent writes its own.
     marked = facts.marked and bool(layout.gpus or facts.record.mps_root)
-    untrue = marked and not (layout.gpus and attainable)
+    untrue = marked and (doubted or not layout.gpus)
     withdrawn = bool(victims or untrue or (touched and (marked or facts.record.offered)))
     if withdrawn:
-        gpus = tuple(gpu.card.uuid for gpu in facts.gpus if gpu.card.uuid in touched or not touched)
+        affected = touched | doubted
+        gpus = tuple(gpu.card.uuid for gpu in facts.gpus if gpu.card.uuid in affected or not affected)
         yield Withdraw(
             gpus=gpus,
             target=gpu_names(facts, gpus),
@@ -153,7 +157,7 @@ def _framed(
             victims=victims,
         )
     yield from changes
-    if attainable:
+    if not doubted:
         closing: list[ClosingStep] = list(offers.closing_steps(layout, in_force, facts, withdrawn, reoffered))
         if closing and offers.delisted(layout, in_force, facts):
             closing[-1] = replace(closing[-1], disruptive=True)

@@ -1,0 +1,76 @@
+"""A short run of the fault machine, and proof that it notices a broken agent."""
+
+import pytest
+
+from agent.engine import convergence
+from agent.model.steps import ClosingStep, GpuStep
+from agent.model.value import replace
+from agent.node import mps
+from agent.planning import offers
+from tests.faults.machine import crash_everywhere, walk
+
+NONE, STOCK, BUILTIN = range(3)
+
+
+@pytest.mark.parametrize("seed", [NONE, STOCK, BUILTIN])
+def test_the_promises_hold_through_changes_and_faults(seed):
+    tally = walk(seed, 150)
+    assert all(tally[outcome] for outcome in ("converged", "degraded", "blocked", "crashed"))
+
+
+@pytest.mark.parametrize(
+    ("seed", "before", "after"),
+    [
+        (STOCK, "halves", "quarters"),
+        (STOCK, None, "halves"),
+        (BUILTIN, "second", "sliced"),
+        (NONE, "halves", None),
+    ],
+)
+def test_a_crash_before_or_after_any_write_is_made_good(seed, before, after):
+    assert crash_everywhere(seed, before, after) >= 10
+
+
+def caught(plugin, promise):
+    with pytest.raises(AssertionError, match=promise):
+        for seed in range(plugin, 30, 3):
+            walk(seed, 100)
+
+
+def test_a_marker_before_the_limits_is_caught(monkeypatch):
+    def marker_first(self, seen):
+        steps = seen.plan.steps
+        closing = [step for step in steps if isinstance(step, ClosingStep)]
+        return "close", closing + [step for step in steps if isinstance(step, GpuStep)]
+
+    monkeypatch.setattr(convergence.Pass, "_next", marker_first)
+    caught(NONE, "promise 1")
+
+
+def test_limits_that_are_not_read_back_are_caught(monkeypatch):
+    sent, read, set_limits = {}, mps.Mps.read, mps.Mps.set_limits
+
+    def remember(self, limits):
+        sent[self._pipe_dir] = limits.as_read_back()
+        return set_limits(self, limits)
+
+    def believe(self, count):
+        found, servers = read(self, count)
+        return sent.get(self._pipe_dir, found), servers
+
+    monkeypatch.setattr(mps.Mps, "set_limits", remember)
+    monkeypatch.setattr(mps.Mps, "read", believe)
+    caught(NONE, "promise 1")
+
+
+def test_a_restart_that_is_not_decided_by_a_receipt_is_caught(monkeypatch):
+    closing_steps = offers.closing_steps
+
+    def trust_the_file(layout, in_force, facts, *rest):
+        published = facts.record.published and replace(facts.record.published, loaded=facts.published)
+        facts = replace(facts, record=replace(facts.record, published=published))
+        return closing_steps(layout, in_force, facts, *rest)
+
+    monkeypatch.setattr(offers, "closing_steps", trust_the_file)
+    with pytest.raises(AssertionError, match="owed a restart"):
+        crash_everywhere(STOCK, "halves", "quarters")
