@@ -4,7 +4,6 @@ What each profile means is written out here by hand, and the truth is read from 
 comes from the code under test. By hand: `python -m tests.faults.machine MOVES FIRST_SEED`.
 """
 
-import itertools
 import json
 import logging
 import random
@@ -339,12 +338,13 @@ def walk(seed, moves):
 def crash_everywhere(seed, before, after):
     """Crashes one change of profile before and after each of its writes in turn. Returns how often."""
     with running(seed) as machine:
-        for edge in itertools.count():
+        edge = 0
+        while machine.tally["crashed"] == edge:
             machine.run_pass(before)
             machine.run_pass(after, crash_at=edge)
-            if machine.tally["crashed"] <= edge:
-                return edge
             machine.run_pass(after)
+            edge += 1
+        return machine.tally["crashed"]
 
 
 if __name__ == "__main__":
