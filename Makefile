@@ -19,6 +19,8 @@ lint: .venv/ready
 test-real: .venv/ready
 	scripts/fetch-mps.sh .cache/mps
 	scripts/fetch-kubernetes.sh .cache/kubernetes
+	scripts/fetch-rootfs.sh .cache/rootfs
+	scripts/fetch-ansible.sh .cache/ansible
 	unshare --mount --propagation private $(BIN)/pytest -m real
 
 schemas: .venv/ready
@@ -32,6 +34,8 @@ lock:
 	uv pip compile -q --no-header --python-version 3.11 --generate-hashes pyproject.toml -o requirements.lock
 	uv pip compile -q --no-header --no-annotate --python-version 3.11 -c requirements.lock --group dev \
 		pyproject.toml -o requirements-dev.lock
+	uv pip compile -q --no-header --no-annotate --python-version 3.11 molecule/requirements.in \
+		-o molecule/requirements.lock
 
 .venv/ready: pyproject.toml requirements-dev.lock
 	$(PYTHON) -m venv .venv
