@@ -1,12 +1,14 @@
 """The plugin inside `agent run`, with a real kubelet, containerd, scheduler and MPS control program."""
 
 import json
+import sys
 from contextlib import suppress
 
 import pytest
 import yaml
 
 from agent.kube.status import STATE_LABEL, STATUS_ANNOTATION
+from agent.plugin import checkpoint
 from tests.plugin.layouts import GPU, SHARED, SLICE
 from tests.plugin.profiles import LARGE_SLICE, replicas, sharing, slices
 from tests.support.lab import AGENT_RULES, ROOT, Cluster, RefusedError, rule, until
@@ -18,6 +20,16 @@ LABEL = "nvidia.com/device-plugin.config"
 MEMORY = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"
 PODS = "/api/v1/namespaces/default/pods"
 BUDGETS = "/apis/policy/v1/namespaces/default/poddisruptionbudgets"
+# Our own plugin on the socket of NVIDIA's, and, like that one, blind to any other.
+RIVAL = """
+import signal
+from agent.plugin import DevicePlugin, sockets
+from tests.plugin.layouts import GPU, gpu, layout, time_sliced, replace
+sockets.own_socket = lambda directory, _: directory / "nvidia-gpu.sock"
+sockets.rivals = lambda _: {}
+DevicePlugin("/var/lib/kubelet").offer(layout(gpu(0, replace(time_sliced(7), resource=GPU))), ["GPU-0"], ())
+signal.pause()
+"""
 
 
 class Site:
@@ -251,6 +263,8 @@ def test_pods_and_counts_outlast_restarts_of_a_container_the_kubelet_and_the_age
     site.assert_reaches_its_daemon("second", 0)
     held, daemons = site.held(), site.daemons()
     assert held["pod default/second"].endswith("::2::1")
+    stored = checkpoint.holders(site.cluster.path("/var/lib/kubelet"))
+    assert {holder.id for holder in stored} >= set(held.values())
     # A change that waits would go ahead if a restart made the node look idle.
     site.put(default=profile(1, 4))
     site.await_state("blocked", "default")
@@ -292,3 +306,44 @@ def test_nos_replaces_its_key_and_then_the_label_and_recuts_around_a_running_pod
     site.await_counts({SLICE: 1, LARGE_SLICE: 4})
     assert (site.await_running("small"), site.daemons()) == (container, daemons)
     assert site.held() == {"pod default/small": f"{site.uuids[0]}::2::0"}
+
+
+def test_a_dead_daemon_keeps_a_pods_mounts_valid_and_xid_79_takes_all_of_one_gpus_shares(site):
+    flags = {"flags": {"plugin": {"deviceListStrategy": "volume-mounts"}}}
+    site.put(default=sharing(slices(0, 2, 3), slices(0, 4, 1), slices(1, 2, 2)) | flags)
+    site.start()
+    site.create("large", LARGE_SLICE)
+    container = site.await_running("large")
+    listed = site.inside("large", "ls", site.variables("large")["NVIDIA_VISIBLE_DEVICES"])
+    assert listed.split() == site.uuids[:1]
+
+    dead = site.daemons()[site.uuids[0]]
+    site.cluster.run("sh", "-c", f"kill -9 {dead}")
+    site.until(lambda: site.daemons().get(site.uuids[0], dead) != dead, "a new daemon")
+    site.assert_reaches_its_daemon("large", 0)
+
+    site.node.driver.xid(0, 79)
+    assert "GPU 0 is lost: XID 79" in site.await_state("degraded", "default")
+    site.await_counts({SLICE: 2})
+    site.create("small", SLICE)
+    site.await_running("small")
+    assert site.held()["pod default/small"].startswith(site.uuids[1])
+    assert site.await_running("large") == container
+
+
+def test_a_plugin_that_registers_later_keeps_the_resource_until_it_ends(site):
+    site.put(default=mps(2))
+    site.start()
+    site.await_counts({GPU: 4})
+    rival = site.cluster.start(sys.executable, "-c", RIVAL)
+    assert "at nvidia-gpu.sock, offers nvidia.com/gpu" in site.await_state("blocked", "default")
+    site.await_counts({GPU: 7})
+    site.create("theirs", GPU)
+    site.await_running("theirs")
+    assert site.variables("theirs") == {"NVIDIA_VISIBLE_DEVICES": "GPU-0"}
+
+    rival.kill()
+    site.await_counts({GPU: 4})
+    site.create("ours", GPU)
+    site.await_running("ours")
+    assert site.variables("ours")[MEMORY] == "0=8151M"

@@ -82,6 +82,8 @@ class StandInKubelet:
         """What pod-resources lists: (namespace, name) to one {resource: IDs} for each container."""
         self.listing = True
         """False is a kubelet that has restarted, and has not heard of its pods yet."""
+        self.before_list = []
+        """Functions that the next calls of List run first, one each."""
         self.refusals = {"Register": [], "List": []}
         """Status codes that the next calls of each kind get, in place of an answer."""
         self._clients = []
@@ -177,6 +179,8 @@ class StandInKubelet:
 
     def _list(self, _request, context):
         self._refuse("List", context)
+        if self.before_list:
+            self.before_list.pop(0)()
         reply = pod_wire.PodList()
         for (namespace, name), containers in dict(self.pods).items() if self.listing else ():
             pod = reply.pods.add(namespace=namespace, name=name)
