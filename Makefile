@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint test-real schemas stubs lock
+.PHONY: demo test lint test-real generated lock
 
 demo: .venv/ready
 	PATH="$(CURDIR)/$(BIN):$$PATH" scripts/demo.sh
@@ -23,10 +23,9 @@ test-real: .venv/ready
 	scripts/fetch-ansible.sh .cache/ansible
 	unshare --mount --propagation private $(BIN)/pytest -m real
 
-schemas: .venv/ready
+generated: .venv/ready
 	$(BIN)/python scripts/schemas.py
-
-stubs: .venv/ready
+	$(BIN)/python scripts/reference.py
 	PYTHON=$(BIN)/python scripts/stubs.sh
 
 # Needs uv.

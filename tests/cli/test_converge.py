@@ -138,7 +138,7 @@ def test_every_option_is_a_key_of_the_desired_state_file():
 
 @pytest.mark.parametrize("name", schemas.DOCUMENTS)
 def test_the_generated_schemas_are_current(name):
-    assert (ROOT / f"schemas/{name}.schema.json").read_text() == schemas.render(name), "run `make schemas`"
+    assert (ROOT / f"schemas/{name}.schema.json").read_text() == schemas.render(name), "run `make generated`"
 
 
 def test_the_demo_runs_and_leaves_nothing_behind(simulated):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 
 import pytest
@@ -291,3 +292,38 @@ def test_a_state_disk_that_cannot_be_written_stops_a_change_before_it_starts(sta
         assert stand_in.agent("status")["daemons"] == daemons
     finally:
         subprocess.run(["umount", disk], check=True)
+
+
+def test_mps_can_run_with_no_limits(simulated):
+    simulated.put(uncapped=mps(4, memory="unlimited", threadPercent=100))
+    simulated.apply("quarters")
+    simulated.apply("uncapped")
+    assert in_force(simulated) == [([], 100)]
+
+
+def test_multi_user_serves_two_uids_at_once():
+    with SimulatedNode("1xl4@555") as node:
+        node.put(shared=mps(2, {"multiUser": True}))
+        node.apply("halves")
+        assert kinds(node.apply("shared"))[1:3] == ["mps-daemon", "mps-daemon"]
+
+        for uid in (1000, 1001):
+            node.sim.add_client(pipe_dir=node.pipe_dir, uid=uid)
+        assert [client.status for client in node.sim.clients()] == ["mps", "mps"]
+
+
+@pytest.mark.real
+def test_shm_has_its_size_and_is_never_replaced(stand_in):
+    stand_in.configure(plugin="stock", shm_size="64Mi")
+    shm, pipe = stand_in.mps_root / "shm", stand_in.mps_root / "nvidia.com/gpu/pipe"
+    stand_in.apply("quarters")
+    (shm / "segment").touch()
+    mounted_by_pods = os.open(pipe, os.O_PATH)
+
+    for profile in ("sliced", "halves"):
+        stand_in.apply(profile)
+
+    assert shutil.disk_usage(shm).total == 64 << 20
+    assert (shm / "segment").exists()
+    assert pipe.samefile(f"/proc/self/fd/{mounted_by_pods}")
+    os.close(mounted_by_pods)

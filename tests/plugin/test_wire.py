@@ -19,7 +19,7 @@ def test_the_generated_stubs_are_current(tmp_path):
         for root in (tmp_path, ROOT)
     )
     assert len(fresh) == 4
-    assert fresh == committed, "run `make stubs`"
+    assert fresh == committed, "run `make generated`"
 
 
 def assert_part_of(ours, theirs):

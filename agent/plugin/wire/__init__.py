@@ -1,1 +1,1 @@
-"""The kubelet's messages. `make stubs` generates the modules here from the `.proto` files."""
+"""The kubelet's messages. `make generated` generates the modules here from the `.proto` files."""
