@@ -1,0 +1,53 @@
+{{/* Variables and not flags, so that `kubectl exec ... agent status` has the same settings. */}}
+{{- define "gpu-sharing.agentEnv" -}}
+{{- $config := .Values.config -}}
+{{- $configMap := include "gpu-sharing.configMap" . -}}
+{{- $options := dict
+  "CONFIGMAP" (and $configMap (printf "%s/%s" .Release.Namespace $configMap))
+  "PROFILE" ($config.default | default (ternary "" "unshared" (ne $configMap "")))
+  "FALLBACK_STRATEGIES" (join "," $config.fallbackStrategies)
+  "PLUGIN" .Values.plugin
+  "PLUGIN_CONFIG" (eq .Values.plugin "stock" | ternary "/var/lib/gpu-sharing-agent/plugin/config.yaml" "")
+  "ON_BUSY" (and .Values.reset (ne .Values.onBusy "force") | ternary "wait" .Values.onBusy)
+  "OBSERVE" .Values.observe
+  "DRIVER_ROOT" "/driver-root"
+  "MPS_ROOT" (clean .Values.mps.root)
+  "MPS_HOST" "/run/gpu-sharing-agent/mps-host.sock"
+  "LISTEN" (printf ":%d" (int .Values.port))
+-}}
+- name: GPU_SHARING_NODE_NAME
+  valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+{{- range $option, $value := $options }}
+{{- if $value }}
+- {name: GPU_SHARING_{{ $option }}, value: {{ include "gpu-sharing.text" $value | quote }}}
+{{- end }}
+{{- end }}
+{{- range $name, $value := .Values.env }}
+{{- if hasKey $options (trimPrefix "GPU_SHARING_" $name) | or (regexMatch "^GPU_SHARING_(NODE_NAME|STATE_DIR|KUBELET_DIR|SOURCE)$" $name) }}
+  {{- fail (printf "env.%s: the chart sets this option itself. Remove it, and see values.yaml for the value that does." $name) }}
+{{- end }}
+{{- /* The kubelet would expand $(NAME). */}}
+- {name: {{ quote $name }}, value: {{ include "gpu-sharing.text" $value | replace "$" "$$" | quote }}}
+{{- end }}
+{{- end -}}
+
+{{- define "gpu-sharing.agentContainer" -}}
+{{- $readOnly := .Values.observe | default false -}}
+{{ include "gpu-sharing.container" . }}
+env: {{- include "gpu-sharing.agentEnv" . | nindent 0 }}
+resources: {{- toYaml (.Values.resources | default dict) | nindent 2 }}
+securityContext:
+  # To open the GPUs and set their modes. Kubernetes also allows Bidirectional to no other container.
+  privileged: true
+  readOnlyRootFilesystem: true
+volumeMounts:
+{{ include "gpu-sharing.sharedMounts" . }}
+- name: mps-root
+  mountPath: {{ clean .Values.mps.root | quote }}
+  readOnly: {{ $readOnly }}
+  # The agent mounts the shm here, for the node and its pods to see.
+  mountPropagation: {{ ternary "HostToContainer" "Bidirectional" $readOnly }}
+- {name: state, mountPath: /var/lib/gpu-sharing-agent, readOnly: {{ $readOnly }}}
+- {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins, readOnly: {{ or $readOnly (eq .Values.plugin "stock") }}}
+- {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+{{- end -}}

@@ -1,0 +1,44 @@
+{{- define "gpu-sharing.monitoringMetadata" -}}
+namespace: {{ quote .root.Release.Namespace }}
+labels:
+  {{- $labels := merge (dict) (.root.Values.monitoring.labels | default dict) (.labels | default dict) (include "gpu-sharing.labels" .root | fromYaml) }}
+  {{- include "gpu-sharing.texts" $labels | nindent 2 }}
+{{- end -}}
+{{- if .Values.monitoring.podMonitor }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: {{ include "gpu-sharing.name" . }}
+  {{- include "gpu-sharing.monitoringMetadata" (dict "root" .) | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "gpu-sharing.labels" . | nindent 6 }}
+      app.kubernetes.io/component: agent
+  podMetricsEndpoints:
+  - port: metrics
+    # The alerts and the dashboard go by these two labels.
+    relabelings:
+    - {action: replace, targetLabel: job, replacement: gpu-sharing-agent}
+    - {action: replace, targetLabel: node, sourceLabels: [__meta_kubernetes_pod_node_name]}
+{{- end }}
+{{- if .Values.monitoring.alerts }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: {{ include "gpu-sharing.name" . }}
+  {{- include "gpu-sharing.monitoringMetadata" (dict "root" .) | nindent 2 }}
+spec: {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
+{{- end }}
+{{- if .Values.monitoring.dashboard }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ include "gpu-sharing.name" . }}-dashboard
+  {{- include "gpu-sharing.monitoringMetadata" (dict "root" . "labels" (dict "grafana_dashboard" "1")) | nindent 2 }}
+data:
+  gpu-sharing-agent.json: {{ .Files.Get "files/dashboard.json" | toJson }}
+{{- end }}

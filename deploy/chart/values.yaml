@@ -1,0 +1,90 @@
+# docs/kubernetes.md explains each of these.
+
+image:
+  # Required. Build deploy/Containerfile, and push it to a registry that your nodes can pull from.
+  repository: ""
+  # The chart's appVersion if empty.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# The profiles, as in NVIDIA's chart. With neither `map` nor `name`, GPUs are offered whole.
+config:
+  # Profiles by name.
+  map: {}
+  # In place of `map`: a ConfigMap of profiles in the release's namespace.
+  name: ""
+  # The profile of a node that has no label nvidia.com/device-plugin.config.
+  default: ""
+  fallbackStrategies: [named, single]
+
+# Who offers the shares to the kubelet: builtin, or stock for NVIDIA's device plugin.
+plugin: builtin
+# What to do when a change would disturb a busy GPU: wait, cordon, drain or force.
+onBusy: wait
+# Report what would be done, and change nothing.
+observe: false
+# Put each node back as it was found, before `helm uninstall`.
+reset: false
+# More of the agent's options, such as {GPU_SHARING_RESYNC: 10s}.
+env: {}
+
+# For `plugin: stock` only. NVIDIA's plugin gets the driver from NVIDIA's container runtime.
+stockImage: nvcr.io/nvidia/k8s-device-plugin:v0.20.0
+runtimeClassName: ""
+
+# Paths on the node.
+nvidiaDriverRoot: /
+mps:
+  root: /run/nvidia/mps
+kubeletRootDir: /var/lib/kubelet
+
+nodeSelector: {}
+# Any one of these labels marks a GPU node. Your own terms replace them.
+affinity:
+  nodeAffinity:
+    requiredDuringSchedulingIgnoredDuringExecution:
+      nodeSelectorTerms:
+      # Node Feature Discovery, with and without the PCI class in its labels.
+      - matchExpressions: [{key: feature.node.kubernetes.io/pci-10de.present, operator: In, values: ["true"]}]
+      - matchExpressions: [{key: feature.node.kubernetes.io/pci-0300_10de.present, operator: In, values: ["true"]}]
+      - matchExpressions: [{key: feature.node.kubernetes.io/pci-0302_10de.present, operator: In, values: ["true"]}]
+      # The GPU Operator, EKS from 1.35, and the label to set by hand.
+      - matchExpressions: [{key: nvidia.com/gpu.present, operator: In, values: ["true"]}]
+      # GKE.
+      - matchExpressions: [{key: cloud.google.com/gke-accelerator, operator: Exists}]
+      # EKS: Karpenter, Auto Mode, and node groups labelled for the Cluster Autoscaler.
+      - matchExpressions: [{key: karpenter.k8s.aws/instance-gpu-manufacturer, operator: In, values: [nvidia]}]
+      - matchExpressions: [{key: eks.amazonaws.com/instance-gpu-manufacturer, operator: In, values: [nvidia]}]
+      - matchExpressions: [{key: k8s.amazonaws.com/accelerator, operator: Exists}]
+      # AKS.
+      - matchExpressions: [{key: kubernetes.azure.com/accelerator, operator: In, values: [nvidia]}]
+      # nos.
+      - matchExpressions: [{key: nos.nebuly.com/gpu-partitioning, operator: In, values: [mps]}]
+# The taint nvidia.com/gpu is always tolerated.
+tolerations: []
+priorityClassName: system-node-critical
+podAnnotations: {}
+
+# These two are the agent's. mps-host has no limits, and is replaced only when you delete its pod.
+resources:
+  requests: {cpu: 10m, memory: 96Mi}
+updateStrategy:
+  type: RollingUpdate
+  rollingUpdate: {maxUnavailable: 10%}
+
+hostNetwork: false
+# Of the probes and the metrics.
+port: 9400
+
+# Holds each agent to its own labels on its own Node. Needs Kubernetes 1.30.
+admissionPolicy: true
+
+monitoring:
+  # These two need the Prometheus Operator.
+  podMonitor: false
+  alerts: false
+  # A ConfigMap for Grafana's dashboard sidecar.
+  dashboard: false
+  # For all three, such as {release: kube-prometheus-stack}.
+  labels: {}

@@ -1,0 +1,5 @@
+# GKE Standard. From Google's and NVIDIA's docs. Run under GKE's quota rule and driver layout, not on GKE.
+
+# This label turns GKE's own device plugin off. Pools without it are left to GKE.
+nodeSelector:
+  gke-no-default-nvidia-gpu-device-plugin: "true"

@@ -1,0 +1,257 @@
+"""What the chart makes of its values, judged by helm, a real API server and its controllers, and promtool."""
+
+import json
+import subprocess
+
+import pytest
+import yaml
+
+from agent import __version__
+from tests.deploy.release import CHART, EXAMPLES, IMAGE, Release
+from tests.support.lab import BIN, ROOT, Cluster, until
+from tests.support.nodes import AGENT, mps
+
+pytestmark = [pytest.mark.real, pytest.mark.timeout(600)]
+
+GPU_LABELS = {
+    "feature.node.kubernetes.io/pci-10de.present": "true",
+    "feature.node.kubernetes.io/pci-0300_10de.present": "true",
+    "feature.node.kubernetes.io/pci-0302_10de.present": "true",
+    "nvidia.com/gpu.present": "true",
+    "cloud.google.com/gke-accelerator": "nvidia-l4",
+    "karpenter.k8s.aws/instance-gpu-manufacturer": "nvidia",
+    "eks.amazonaws.com/instance-gpu-manufacturer": "nvidia",
+    "k8s.amazonaws.com/accelerator": "nvidia-tesla-t4",
+    "kubernetes.azure.com/accelerator": "nvidia",
+    "nos.nebuly.com/gpu-partitioning": "mps",
+}
+GPU = {"nvidia.com/gpu.present": "true"}
+
+
+def template(values):
+    command = [BIN / "helm", "template", Release.NAME, CHART, "--namespace=gpus", "--values=-"]
+    text = json.dumps({"image": {"repository": IMAGE}} | values)
+    return subprocess.run(command, input=text, text=True, capture_output=True)
+
+
+def render(**values):
+    done = template(values)
+    assert done.returncode == 0, done.stderr
+    return {
+        (each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(done.stdout) if each
+    }
+
+
+def pod_spec(objects, suffix=""):
+    return objects["DaemonSet", f"gpu-sharing-agent{suffix}"]["spec"]["template"]["spec"]
+
+
+def agent_env(objects):
+    return {each["name"]: each.get("value") for each in pod_spec(objects)["containers"][0]["env"]}
+
+
+def grants(objects):
+    rules = (rule for each in objects.values() for rule in each.get("rules", ()))
+    return {rule["resources"][0]: rule["verbs"] + rule.get("resourceNames", []) for rule in rules}
+
+
+def promtool(*words):
+    done = subprocess.run([BIN / "promtool", *words], text=True, capture_output=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster() as cluster:
+        for kind in ("PodMonitor", "PrometheusRule"):
+            cluster.run("kubectl", "apply", "--filename=-", stdin=json.dumps(open_definition(kind)))
+        cluster.run("kubectl", "wait", "--for=condition=Established", "crd", "--all")
+        yield cluster
+
+
+def open_definition(kind):
+    """Stands for the Prometheus Operator's, and checks nothing below `spec`."""
+    group, plural = "monitoring.coreos.com", f"{kind.lower()}s"
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{plural}.{group}"},
+        "spec": {
+            "group": group,
+            "scope": "Namespaced",
+            "names": {"kind": kind, "plural": plural},
+            "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
+        },
+    }
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        *(f"--values={file}" for file in sorted(EXAMPLES.iterdir())),
+        "--set=plugin=stock,runtimeClassName=nvidia",
+        "--set=observe=true,admissionPolicy=false,affinity=null,priorityClassName=",
+        "--set=reset=true,onBusy=drain",
+        "--set=updateStrategy.type=OnDelete,imagePullSecrets[0].name=key,podAnnotations.team=7",
+    ],
+    ids=lambda values: values.removeprefix(f"--values={EXAMPLES}/"),
+)
+def test_the_values_pass_lint_and_a_server_side_dry_run(cluster, values):
+    words = (CHART, values, f"--set=image.repository={IMAGE}", "--namespace=kube-public")
+    cluster.run("helm", "lint", "--strict", *words)
+    # Helm's own server-side dry run does not submit the objects.
+    manifests = cluster.run("helm", "template", Release.NAME, *words).stdout
+    done = cluster.run("kubectl", "apply", "--dry-run=server", "--validate=strict", "-f-", stdin=manifests)
+    assert done.stderr == ""
+
+
+def test_only_gpu_nodes_get_pods_whatever_the_taints(cluster):
+    def add(name, labels, taint=None):
+        metadata = {"name": name, "labels": {"kubernetes.io/os": "linux"} | labels}
+        cluster.request("POST", "/api/v1/nodes", {"metadata": metadata})
+        # In place of not-ready, which no kubelet will lift here.
+        taints = [{"key": taint, "effect": "NoSchedule"}] if taint else []
+        cluster.request("PATCH", f"/api/v1/nodes/{name}", {"spec": {"taints": taints}})
+        return name
+
+    def targets():
+        affinities = (pod["spec"]["affinity"]["nodeAffinity"] for pod in release.pods())
+        terms = (each["requiredDuringSchedulingIgnoredDuringExecution"] for each in affinities)
+        return sorted(each["nodeSelectorTerms"][0]["matchFields"][0]["values"][0] for each in terms)
+
+    for taint in ("nvidia.com/gpu", "dedicated", "CriticalAddonsOnly", None):
+        add(f"cpu-{str(taint).lower().replace('/', '-')}", {}, taint)
+    add("amd", {"karpenter.k8s.aws/instance-gpu-manufacturer": "amd"})
+    add("denied", {"nvidia.com/gpu.present": "false"})
+    add("windows", GPU | {"kubernetes.io/os": "windows"})
+    add("reserved", GPU, "not-tolerated")
+    add("upgrading", GPU | {"nvidia.com/gpu.deploy.operator-validator": "paused-for-driver-upgrade"})
+    add("recutting", GPU | {"nvidia.com/gpu.deploy.device-plugin": "paused-for-mig-change"})
+    wanted = [add(f"gpu-{n}", dict([label]), "nvidia.com/gpu") for n, label in enumerate(GPU_LABELS.items())]
+    wanted.append(add("dedicated", GPU, "dedicated"))
+    wanted.append(add("migrated", GPU | {"nvidia.com/gpu.deploy.device-plugin": "false"}))
+
+    release = Release(cluster)
+    tolerated = ("dedicated", "CriticalAddonsOnly", "node.kubernetes.io/unreachable")
+    release.install(tolerations=[{"key": key, "operator": "Exists"} for key in tolerated])
+    until(lambda: set(targets()) >= set(wanted) and len(targets()) >= 2 * len(wanted), "the pods", 120, 0.2)
+    assert targets() == sorted(2 * wanted)
+
+
+def test_the_chart_has_the_agents_version():
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
+    assert (chart["version"], chart["appVersion"]) == (__version__, __version__)
+
+
+def test_the_example_profiles_are_valid():
+    subprocess.run([AGENT, "validate", "--strict", EXAMPLES / "profiles.yaml"], check=True)
+
+
+def test_the_account_gets_only_what_its_values_need():
+    always = {"nodes": ["get", "list", "watch", "patch"], "events": ["create"]}
+    assert grants(render()) == always
+    assert grants(render(onBusy="drain", observe=True)) == always
+    assert grants(render(onBusy="drain", config={"name": "mine"})) == always | {
+        "pods/eviction": ["create"],
+        "configmaps": ["get", "list", "watch", "mine"],
+    }
+
+
+def test_neither_a_profile_nor_observe_changes_the_mps_host_and_a_profile_restarts_no_agent():
+    before = render(config={"map": {"only": mps(2)}})
+    assert pod_spec(render(config={"map": {"only": mps(4), "default": mps(2)}})) == pod_spec(before)
+    assert pod_spec(render(observe=True, plugin="stock"), "-mps-host") == pod_spec(before, "-mps-host")
+
+
+def test_an_affinity_of_ones_own_replaces_the_labels_and_still_yields_to_the_operator():
+    own = {"key": "pool", "operator": "Exists"}
+    required = {
+        "requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [{"matchExpressions": [own]}]}
+    }
+    affinity = pod_spec(render(affinity={"nodeAffinity": required}), "-mps-host")["affinity"]["nodeAffinity"]
+    (term,) = affinity["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"]
+    first, *others = term["matchExpressions"]
+    assert first == own
+    assert ["paused-for-driver-upgrade" in each["values"] for each in others] == [True] * 3
+
+
+def test_text_stays_text():
+    profile = ' # {{ fail "no" }} "é"\t\\\n---\nversion: v1\r\n'
+    objects = render(
+        image={"repository": "registry.example:5000/agent", "tag": 20260101},
+        config={"map": {"no": profile, "20260102": mps(2)}, "default": 20260102},
+        env={"GPU_SHARING_IGNORE_PROCESS": '$(HOME): "*"', "GPU_SHARING_KEEP_COMPUTE_MODE": True},
+    )
+    data, env = objects["ConfigMap", "gpu-sharing-agent-profiles"]["data"], agent_env(objects)
+    assert (data["no"], yaml.safe_load(data["20260102"])) == (profile, mps(2))
+    assert pod_spec(objects)["containers"][0]["image"] == "registry.example:5000/agent:20260101"
+    assert env["GPU_SHARING_PROFILE"] == "20260102"
+    assert env["GPU_SHARING_IGNORE_PROCESS"] == '$$(HOME): "*"'
+    assert env["GPU_SHARING_KEEP_COMPUTE_MODE"] == "true"
+
+
+def test_values_of_nvidias_chart_carry_over_and_the_notes_name_those_without_effect(cluster):
+    theirs = {
+        "config": {
+            "name": "",
+            "map": {"default": "version: v1"},
+            "default": "",
+            "fallbackStrategies": ["named"],
+        },
+        "migStrategy": "none",
+        "deviceListStrategy": None,
+        "gdsEnabled": False,
+        "nvidiaDriverRoot": None,
+        "runtimeClassName": None,
+        "nameOverride": "",
+        "gfd": {"enabled": True},
+        "mps": {"root": "/run/mps/", "enableHostPID": True},
+    }
+    assert agent_env(render(**theirs))["GPU_SHARING_MPS_ROOT"] == "/run/mps"
+    notes = Release(cluster, "theirs").install(flags=["--dry-run=server"], **theirs)
+    assert "have no effect here: gfd." in notes
+
+
+@pytest.mark.parametrize(
+    ("values", "advice"),
+    [
+        ({"image": {}}, "Build deploy/Containerfile"),
+        ({"image": {"repository": "example.com/nvidia/k8s-device-plugin"}}, "goes in stockImage"),
+        ({"image": {"repository": "example.com/agent:1"}}, "Put that in image.tag"),
+        ({"config": {"name": "a", "map": {"b": "version: v1"}}}, "both set"),
+        ({"config": {"map": {"a": "", "b": ""}}}, "Set config.default to one of: a, b, unshared"),
+        ({"config": {"map": {"a": ""}, "default": "b"}}, "Choose one of: a, unshared"),
+        ({"config": {"map": {"a b": ""}}}, "a b"),
+        ({"config": {"maps": {}}}, "maps"),
+        ({"plugin": "stock", "onBusy": "drain"}, "Use onBusy: wait, or plugin: builtin"),
+        ({"plugin": "none"}, "builtin"),
+        ({"observe": True, "reset": True}, "observe=false"),
+        ({"observe": "false"}, "boolean"),
+        ({"migStrategy": "mixed"}, "move migStrategy to flags.migStrategy"),
+        ({"sharing": {"mps": {}}}, "sharing"),
+        ({"mps": {"root": "/"}}, "root"),
+        ({"env": {"GPU_SHARING_ON_BUSY": "drain"}}, "the chart sets this option"),
+        ({"updateStrategy": {"rollingUpdate": {"maxSurge": 1}}}, "a second agent"),
+    ],
+)
+def test_values_that_cannot_work_are_refused_with_advice(values, advice):
+    done = template(values)
+    assert done.returncode == 1
+    assert advice in done.stderr
+
+
+def test_the_alerts_fire_when_they_should():
+    promtool("test", "rules", ROOT / "tests/deploy/alerts.yaml")
+
+
+def test_promtool_accepts_the_rendered_rules_and_the_dashboards_queries(tmp_path):
+    objects = render(monitoring={"alerts": True, "dashboard": True})
+    (text,) = objects["ConfigMap", "gpu-sharing-agent-dashboard"]["data"].values()
+    queries = [target["expr"] for panel in json.loads(text)["panels"] for target in panel["targets"]]
+    rules = objects["PrometheusRule", "gpu-sharing-agent"]["spec"]
+    rules["groups"].append(
+        {"name": "panels", "rules": [{"record": f"q{n}", "expr": q} for n, q in enumerate(queries)]}
+    )
+    (tmp_path / "rules.yaml").write_text(yaml.safe_dump(rules))
+    promtool("check", "rules", tmp_path / "rules.yaml")
