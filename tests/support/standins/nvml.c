@@ -3,14 +3,22 @@
  * The node is described by "nvml.state" beside this library: lines of "key value", of which the last one with
  * a key counts, so that a writer only has to append. A device's keys start with its name, as in "gpu0.uuid"
  * and "gpu0.mig1.uuid". tests/support/driver.py writes the file.
+ *
+ * The benchmarks charge this library's time to its caller, so it rereads the file only after a change, and it
+ * waits for an event without polling.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <limits.h>
+#include <poll.h>
+#include <pthread.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/inotify.h>
+#include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
 enum {
@@ -32,17 +40,42 @@ typedef struct { Bytes total, free, used; } Memory;
 typedef struct { unsigned version; Bytes total, reserved, free, used; } MemoryV2;
 typedef struct { unsigned pid; Bytes used; unsigned gpu_instance, compute_instance; } ProcessInfo;
 typedef struct { unsigned engines[6], gpu_slices, compute_slices; Bytes memory_mib; } Attributes;
-typedef struct { long long seen; char registered[MAX_GPUS]; } EventSet;
+typedef struct { long long seen; int changes; char registered[MAX_GPUS]; } EventSet;
 typedef struct { Device device; Bytes type, data; unsigned gpu_instance, compute_instance; } Event;
 
 static int sessions;
 
-static FILE *open_state(const char *mode) {
+static char state_path[PATH_MAX + 16], *state_text;
+static struct stat state_read;
+static pthread_mutex_t state_lock = PTHREAD_MUTEX_INITIALIZER;
+
+__attribute__((constructor)) static void find_state(void) {
     Dl_info library;
-    char path[PATH_MAX + 16];
-    if (!dladdr(&sessions, &library) || !realpath(library.dli_fname, path)) return NULL;
-    strcpy(strrchr(path, '/'), "/nvml.state");
-    return fopen(path, mode);
+    if (dladdr(&sessions, &library) && realpath(library.dli_fname, state_path))
+        strcpy(strrchr(state_path, '/'), "/nvml.state");
+}
+
+__attribute__((destructor)) static void forget_state(void) {
+    pthread_mutex_lock(&state_lock);
+    free(state_text);
+    state_text = NULL;
+    pthread_mutex_unlock(&state_lock);
+}
+
+/* The file's text, with a line end before its first line too. */
+static const char *current_state(void) {
+    struct stat now;
+    if (stat(state_path, &now)) return "";
+    if (state_text && now.st_size == state_read.st_size && now.st_ino == state_read.st_ino) return state_text;
+    FILE *state = fopen(state_path, "re");
+    if (!state) return "";
+    free(state_text);
+    state_text = calloc(1, (size_t)now.st_size + 2);
+    state_text[0] = '\n';
+    now.st_size = (off_t)fread(state_text + 1, 1, (size_t)now.st_size, state);
+    state_read = now;
+    fclose(state);
+    return state_text;
 }
 
 static void prefix(Device device, const char *key, char out[LINE]) {
@@ -53,15 +86,13 @@ static void prefix(Device device, const char *key, char out[LINE]) {
 
 /* False where the key is absent or its value is empty. */
 static int lookup(Device device, const char *key, char value[LINE]) {
-    char wanted[LINE], line[LINE];
-    FILE *state = open_state("re");
-    prefix(device, key, wanted);
-    value[0] = '\0';
-    while (state && fgets(line, sizeof line, state)) {
-        line[strcspn(line, "\n")] = '\0';
-        if (!strncmp(line, wanted, strlen(wanted))) strcpy(value, line + strlen(wanted));
-    }
-    if (state) fclose(state);
+    char wanted[LINE + 1] = "\n";
+    const char *last = "";
+    prefix(device, key, wanted + 1);
+    pthread_mutex_lock(&state_lock);
+    for (const char *at = current_state(); (at = strstr(at, wanted));) last = at += strlen(wanted);
+    snprintf(value, LINE, "%.*s", (int)strcspn(last, "\n"), last);
+    pthread_mutex_unlock(&state_lock);
     return value[0] != '\0';
 }
 
@@ -87,7 +118,7 @@ static int get_text(Device device, const char *key, char *out, unsigned size) {
 
 static int set_number(Device device, const char *key, unsigned value) {
     char start[LINE];
-    FILE *state = open_state("ae");
+    FILE *state = fopen(state_path, "ae");
     if (!state) return NO_PERMISSION;
     prefix(device, key, start);
     fprintf(state, "%s%u\n", start, value);
@@ -286,11 +317,16 @@ int nvmlDeviceGetAttributes_v2(Device device, Attributes *out) {
 int nvmlEventSetCreate(EventSet **out) {
     ENTER(NODE);
     *out = calloc(1, sizeof **out);
+    (*out)->changes = inotify_init1(IN_CLOEXEC | IN_NONBLOCK);
+    if (inotify_add_watch((*out)->changes, state_path, IN_MODIFY) < 0) {
+        close((*out)->changes);
+        (*out)->changes = -1;
+    }
     (*out)->seen = number(NODE, "xids");
     return SUCCESS;
 }
 
-int nvmlEventSetFree(EventSet *events) { free(events); return SUCCESS; }
+int nvmlEventSetFree(EventSet *events) { close(events->changes); free(events); return SUCCESS; }
 int nvmlDeviceGetSupportedEventTypes(Device device, Bytes *out) { ENTER(device); *out = XID_EVENT; return SUCCESS; }
 
 int nvmlDeviceRegisterEvents(Device device, Bytes types, EventSet *events) {
@@ -299,11 +335,24 @@ int nvmlDeviceRegisterEvents(Device device, Bytes types, EventSet *events) {
     return SUCCESS;
 }
 
+static long long now_ms(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000LL + now.tv_nsec / 1000000;
+}
+
+/* Polls where the user has run out of inotify instances. */
+static void await_change(int changes, long long ms) {
+    char drained[LINE];
+    poll(&(struct pollfd){changes, POLLIN, 0}, 1, changes < 0 ? POLL_MS : ms > INT_MAX ? INT_MAX : (int)ms);
+    while (read(changes, drained, sizeof drained) > 0) {}
+}
+
 int nvmlEventSetWait_v2(EventSet *events, Event *out, unsigned timeout_ms) {
     char key[32], value[LINE];
     unsigned index, xid;
     ENTER(NODE);
-    for (unsigned waited = 0;; waited += POLL_MS) {
+    for (long long deadline = now_ms() + timeout_ms;;) {
         while (events->seen < number(NODE, "xids")) {
             snprintf(key, sizeof key, "xid%lld", events->seen++);
             if (lookup(NODE, key, value) && sscanf(value, "%u %u", &index, &xid) == 2 && events->registered[index]) {
@@ -311,7 +360,8 @@ int nvmlEventSetWait_v2(EventSet *events, Event *out, unsigned timeout_ms) {
                 return SUCCESS;
             }
         }
-        if (waited >= timeout_ms) return TIMEOUT;
-        usleep(POLL_MS * 1000);
+        long long left = deadline - now_ms();
+        if (left <= 0) return TIMEOUT;
+        await_change(events->changes, left);
     }
 }
