@@ -1,0 +1,70 @@
+"""python -m benchmarks: measures the agent, and NVIDIA's stack beside it, and prints the tables."""
+
+import json
+import os
+import platform
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import click
+
+from benchmarks import cold, deaths, fence, idle, peer, scaling, switches, table, watchers
+from benchmarks.setting import MODES, PEER, Figures, Setting
+
+
+def on_each_stack(measure: Callable[[Setting, str], Figures]) -> Callable[[Setting], Figures]:
+    return lambda setting: {name: measure(setting, name) for name in setting.stacks}
+
+
+ROWS = {
+    "cold": cold.measure,
+    "scaling": scaling.measure,
+    "label": on_each_stack(switches.label),
+    "edit": on_each_stack(switches.edit),
+    "late": on_each_stack(switches.late),
+    "death": on_each_stack(deaths.measure),
+    "idle": idle.measure,
+    "api": watchers.measure,
+}
+COUNT = click.IntRange(1)
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("rows", nargs=-1, type=click.Choice(list(ROWS)))
+@peer.option
+@click.option("--stack", "stacks", multiple=True, type=click.Choice([*MODES, PEER]), help="Only these.")
+@click.option("--switches", type=COUNT, default=200, help="Trials of `label`.")
+@click.option("--trials", type=COUNT, default=20, help="Trials of the other rows.")
+@click.option("--peer-trials", type=COUNT, default=5, help="Trials of `label` on NVIDIA's stack.")
+@click.option("--idle-seconds", type=COUNT, default=120, help="Best a multiple of 30, the resync.")
+@click.option("--agents", type=COUNT, default=500, help="Agents in `api`.")
+@click.option("--out", type=click.Path(dir_okay=False, path_type=Path), default=".cache/bench.json")
+def main(
+    rows: tuple[str, ...], programs: Path | None, stacks: tuple[str, ...], out: Path, **counts: int
+) -> None:
+    """Measure the named rows, or all. Needs root."""
+    if PEER in stacks and not programs:
+        raise click.UsageError("--stack peer needs --peer")
+    fence.enter()
+    setting = Setting(stacks or [*MODES, *[PEER] * bool(programs)], programs, **counts)
+    results: Figures = {
+        "machine": {"cores": len(os.sched_getaffinity(0)), "python": platform.python_version()},
+        "stock_plugin": "NVIDIA's" if programs else "a stand-in",
+        "conditions": {},
+        "rows": {},
+    }
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with setting.cleanup:
+        for row in dict.fromkeys(rows or ROWS):
+            start = time.monotonic()
+            results["rows"][row] = ROWS[row](setting)
+            seconds, load = round(time.monotonic() - start), round(os.getloadavg()[0], 1)
+            results["conditions"][row] = {"seconds": seconds, "load": load}
+            out.write_text(json.dumps(results, indent=1) + "\n")
+            print(f"{row}: {seconds} s, at a load of {load}", file=sys.stderr)
+    print(table.render(results))
+
+
+main(prog_name="python -m benchmarks")

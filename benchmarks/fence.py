@@ -1,0 +1,41 @@
+"""Moves the running program into mount and PID namespaces of its own.
+
+Nothing that it starts can then outlive it, leave a mount behind, or signal a process of the machine's.
+"""
+
+import os
+import resource
+import subprocess
+import sys
+from pathlib import Path
+
+BYSTANDERS = 300
+"""The agent searches the process table, which on a node is never as short as in a new namespace."""
+_INSIDE = "BENCHMARK_FENCED"
+
+
+def enter() -> None:
+    """Starts the program again from the top, unless it is inside already."""
+    if not os.environ.get(_INSIDE):
+        if os.geteuid() != 0:
+            sys.exit("error: this mounts and makes namespaces; run it as root")
+        # The MPS daemon logs in the machine's time zone, whatever ours is.
+        env = {name: value for name, value in os.environ.items() if name != "TZ"} | {_INSIDE: "1"}
+        unshare = ["unshare", "--mount", "--pid", "--mount-proc", "--fork", "--kill-child"]
+        reaper = ["sh", "-c", '"$@"; exit $?', "sh"]
+        os.execvpe("unshare", [*unshare, *reaper, sys.executable, *sys.orig_argv[1:]], env)
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 1 << 16), most_files))
+    subprocess.run(["sh", "-c", f"for _ in $(seq {BYSTANDERS}); do sleep infinity & done"], check=True)
+
+
+def contained(
+    root: Path, mps_root: Path, kubelet_dir: Path, config_dir: Path, *argv: str | Path
+) -> list[str]:
+    """The command that runs `argv` with these directories where NVIDIA's programs expect them."""
+    script = Path(__file__).with_name("container.sh")
+    for folder in (root, mps_root, kubelet_dir, config_dir):
+        folder.mkdir(parents=True, exist_ok=True)
+    return list(
+        map(str, ("unshare", "--mount", "sh", script, root, mps_root, kubelet_dir, config_dir, *argv))
+    )

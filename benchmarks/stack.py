@@ -1,0 +1,122 @@
+"""A node of 8 GPUs in a real cluster, with whatever shares them. `ours` and `peer` fill it in."""
+
+import http.client
+import json
+import ssl
+import subprocess
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import Self
+
+import psutil
+import yaml
+
+from benchmarks import fence, witness
+from benchmarks.offers import TimingKubelet
+from tests.support.lab import ControlPlane, until
+from tests.support.nodes import StandInNode, mps
+
+GPUS, MEMORY_MIB = 8, 40960
+LABEL = "nvidia.com/device-plugin.config"
+PROFILES = {"halves": 2, "quarters": 4}
+PATIENCE = 70.0
+"""Seconds to wait for an outcome: two of the retries of NVIDIA's plugin."""
+
+
+def everywhere(replicas: int) -> Callable[[Counter[str]], bool]:
+    return lambda shares: list(shares.values()) == [replicas] * GPUS
+
+
+class Stack(ABC):
+    """On entry it offers the profile `halves`."""
+
+    def __init__(self, plane: ControlPlane, programs: Path | None) -> None:
+        self.plane, self.programs = plane, programs
+        self.name = f"bench-{uuid.uuid4().hex[:8]}"
+
+    def __enter__(self) -> Self:
+        with ExitStack() as self._cleanup:
+            self.node = self._cleanup.enter_context(StandInNode(gpus=GPUS, memory_mib=MEMORY_MIB))
+            self.kubelet = self._cleanup.enter_context(TimingKubelet(self.node.kubelet_dir))
+            self.account = self.plane.service_account(self.name)
+            self.plane.create_node(self.name, {LABEL: "halves"})
+            self.plane.put_configmap("default", self.name, {})
+            self.publish(PROFILES)
+            self._start()
+            if not self.kubelet.first(0, everywhere(2), PATIENCE):
+                raise TimeoutError(f"nothing was offered:\n{self.logs()}")
+            self.settle(2)
+            self._cleanup = self._cleanup.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    @abstractmethod
+    def _start(self) -> None: ...
+
+    @abstractmethod
+    def programs_running(self) -> dict[str, psutil.Process]:
+        """By name, without the MPS daemons."""
+
+    def settle(self, replicas: int) -> None:
+        """Waits for the rest of a switch, so that the next trial starts from rest."""
+        until(
+            lambda: self.node.marker.exists() and self.backed(time.time(), replicas), "the limits", PATIENCE
+        )
+
+    def label(self, profile: str) -> float:
+        """Returns when it was sent, as `publish` does."""
+        return self._send("PATCH", f"/api/v1/nodes/{self.name}", {"metadata": {"labels": {LABEL: profile}}})
+
+    def publish(self, profiles: dict[str, int]) -> float:
+        """Replaces all profiles, each given by its number of MPS replicas."""
+        data = {name: yaml.safe_dump(mps(replicas)) for name, replicas in profiles.items()}
+        path = f"/api/v1/namespaces/default/configmaps/{self.name}"
+        return self._send("PUT", path, {"metadata": {"name": self.name}, "data": data})
+
+    def backed(self, moment: float, replicas: int) -> bool:
+        return witness.backed(self.node.mps_root, moment, GPUS, MEMORY_MIB, replicas)
+
+    def daemons(self) -> list[psutil.Process]:
+        found = []
+        for process in self.node.driver.processes():
+            with suppress(psutil.Error):
+                found += [process] * ("-d" in process.cmdline())
+        return found
+
+    def logs(self) -> str:
+        return "\n".join(
+            f"{log}:\n{log.read_text()[-2000:]}" for log in sorted(self.node.folder.glob("log*"))
+        )
+
+    def _contain(self, config_dir: Path, *argv: str | Path, **env: str) -> subprocess.Popen[bytes]:
+        node = self.node
+        command = fence.contained(node.folder / "root", node.mps_root, node.kubelet_dir, config_dir, *argv)
+        places = {"CONFIG_FILE": "/config/config.yaml", "CONTAINER_DRIVER_ROOT": str(node.driver.root)}
+        return self._spawn(Path(argv[0]).name, command, node.driver.env | places | env)
+
+    def _spawn(self, name: str, command: list[str], env: dict[str, str]) -> subprocess.Popen[bytes]:
+        with (self.node.folder / f"log-{name}").open("ab") as log:
+            process = subprocess.Popen(command, env=env, stdout=log, stderr=log)
+        self._cleanup.callback(process.wait)
+        self._cleanup.callback(process.kill)
+        return process
+
+    def _send(self, method: str, path: str, body: object) -> float:
+        """Unlike the lab's own calls, this keeps the TLS handshake off the clock."""
+        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        headers = {"Authorization": f"Bearer {self.plane.admin.token}", "Content-Type": kind}
+        tls = ssl.create_default_context(cafile=self.plane.authority)
+        with closing(http.client.HTTPSConnection(self.plane.address, self.plane.port, context=tls)) as server:
+            server.connect()
+            sent = time.time()
+            server.request(method, path, json.dumps(body), headers)
+            response = server.getresponse()
+            assert response.status == http.HTTPStatus.OK, response.read()
+        return sent

@@ -1,0 +1,72 @@
+"""Plays NVIDIA's plugin in its container: at start and at each SIGHUP it probes MPS, serves and registers.
+
+Its GPUs are those in $GPUS. As with NVIDIA's, a failed probe is repeated after 30 s.
+"""
+
+import os
+import signal
+import subprocess
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+import yaml
+
+from agent.plugin import rpc
+from agent.plugin.wire import deviceplugin_pb2 as wire
+
+RESOURCE = "nvidia.com/gpu"
+SOCKETS = Path("/var/lib/kubelet/device-plugins")
+ENDPOINT = "nvidia-gpu.sock"
+
+
+def daemon_answers() -> bool:
+    env = os.environ | {"CUDA_MPS_PIPE_DIRECTORY": f"/mps/{RESOURCE}/pipe"}
+    query = b"get_default_active_thread_percentage"
+    return not subprocess.run(
+        ["nvidia-cuda-mps-control"], input=query, env=env, capture_output=True
+    ).returncode
+
+
+def serve(replicas: int) -> grpc.Server:
+    ids = [f"{gpu}::{number}" for gpu in os.environ["GPUS"].split(",") for number in range(replicas)]
+
+    def listing(_request: object, context: grpc.ServicerContext) -> Iterator[wire.DeviceList]:
+        ended = threading.Event()
+        context.add_callback(ended.set)
+        yield wire.DeviceList(devices=[{"id": id_, "health": "Healthy"} for id_ in ids])
+        ended.wait()
+
+    services = wire.DESCRIPTOR.services_by_name
+    handler = rpc.handler(
+        services["DevicePlugin"],
+        GetDevicePluginOptions=lambda *_: wire.Options(),
+        ListAndWatch=listing,
+        GetPreferredAllocation=lambda *_: wire.PreferenceResponse(),
+        Allocate=lambda *_: wire.AllocateResponse(),
+    )
+    server = grpc.server(ThreadPoolExecutor(4), [handler])
+    server.add_insecure_port(rpc.address(SOCKETS / ENDPOINT))
+    server.start()
+    with grpc.insecure_channel(rpc.address(SOCKETS / "kubelet.sock"), rpc.CHANNEL_OPTIONS) as kubelet:
+        request = wire.RegisterRequest(version="v1beta1", endpoint=ENDPOINT, resource_name=RESOURCE)
+        rpc.caller(kubelet, services["Registration"], "Register")(request)
+    return server
+
+
+def main() -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP})
+    while True:
+        config = yaml.safe_load(Path(os.environ["CONFIG_FILE"]).read_text())
+        if daemon_answers():
+            server = serve(config["sharing"]["mps"]["resources"][0]["replicas"])
+            signal.sigwait({signal.SIGHUP})
+            server.stop(None).wait()
+        else:
+            signal.sigtimedwait({signal.SIGHUP}, 30)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+"""From a new label, an edited key or a late key to the new shares on offer, and whether limits came first."""
+
+import time
+from collections.abc import Callable, Iterable
+from itertools import cycle, islice
+from typing import NamedTuple
+
+from benchmarks.setting import PEER, Figures, Setting, summary
+from benchmarks.stack import PATIENCE, PROFILES, Stack, everywhere
+
+PROMPT_SECONDS = 1.0
+PEER_LATENESS_SECONDS = 8
+"""How long the peer's key is missing. Its delay grows with this; ours does not depend on it."""
+PEER_EDIT_SECONDS = 10
+"""The peer does not look for edits, so there is no retry to wait for."""
+
+
+class Trial(NamedTuple):
+    seconds: float | None
+    in_order: bool
+
+
+def trial(stack: Stack, sent: float, replicas: int, patience: float = PATIENCE) -> Trial:
+    whole = stack.kubelet.first(sent, everywhere(replicas), patience)
+    if not whole:
+        return Trial(None, False)
+    earliest = stack.kubelet.first(sent, lambda shares: replicas in shares.values(), 0)
+    stack.settle(replicas)
+    return Trial(whole.time - sent, stack.backed(earliest.time, replicas))
+
+
+def by_label(stack: Stack, replicas: int) -> Trial:
+    profile = next(name for name in PROFILES if PROFILES[name] == replicas)
+    return trial(stack, stack.label(profile), replicas)
+
+
+def by_edit(stack: Stack, replicas: int, patience: float = PATIENCE) -> Trial:
+    return trial(stack, stack.publish({"halves": replicas}), replicas, patience)
+
+
+def by_late_key(stack: Stack, replicas: int, missed: Callable[[], object]) -> Trial:
+    key = f"late-{time.time_ns()}"
+    stack.label(key)
+    missed()
+    return trial(stack, stack.publish({key: replicas}), replicas)
+
+
+def label(setting: Setting, name: str) -> Figures:
+    with setting.stack(name) as stack:
+        count = setting.peer_trials if name == PEER else setting.switches
+        return _figures(by_label(stack, replicas) for replicas in _alternately(count))
+
+
+def edit(setting: Setting, name: str) -> Figures:
+    with setting.stack(name) as stack:
+        if name == PEER:
+            return _figures([by_edit(stack, 4, PEER_EDIT_SECONDS)]) | {"waited_s": PEER_EDIT_SECONDS}
+        return _figures(by_edit(stack, replicas) for replicas in _alternately(setting.trials))
+
+
+def late(setting: Setting, name: str) -> Figures:
+    with setting.stack(name) as stack:
+        if name == PEER:
+            return _figures([by_late_key(stack, 4, lambda: time.sleep(PEER_LATENESS_SECONDS))])
+
+        def missed() -> None:
+            stack.run.until(lambda: stack.run.report.state == "degraded", "the key to be missed")
+
+        return _figures(by_late_key(stack, replicas, missed) for replicas in _alternately(setting.trials))
+
+
+def _alternately(count: int) -> Iterable[int]:
+    return islice(cycle((4, 2)), count)
+
+
+def _figures(trials: Iterable[Trial]) -> Figures:
+    made = []
+    for each in trials:
+        made.append(each)
+        if each.seconds is None:  # The next would start from the wrong profile.
+            break
+    prompt = [each for each in made if each.seconds is not None and each.seconds < PROMPT_SECONDS]
+    return summary([each.seconds for each in made]) | {
+        "in_order": sum(each.in_order for each in made),
+        "prompt_and_in_order": sum(each.in_order for each in prompt),
+    }
