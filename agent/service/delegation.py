@@ -12,6 +12,8 @@ from agent.model.problems import Problem, error
 from agent.model.report import Report, State
 from agent.model.settings import OnBusy, Placement, Settings
 from agent.model.value import Value
+from agent.node.files import is_trusted
+from agent.node.launch import peer_uid
 
 NAME = "run.sock"
 _DECISIVE = ("source", "profile", "configmap", "node_name", "node_label", *Placement.__struct_fields__)
@@ -36,15 +38,17 @@ def address(state_dir: str) -> Iterator[str]:
 
 
 def ask(state_dir: str, question: Question) -> Report | None:
-    """None if no `run` is there, or if it ended before it answered."""
+    """None if no `run` of a trusted user is there, or if it ended before it answered."""
     try:
         with socket.socket(socket.AF_UNIX) as connection, address(state_dir) as path:
             connection.settimeout(600 if question.settings else 5)
             connection.connect(path)
+            if not is_trusted(peer_uid(connection)):
+                return None
             connection.sendall(msgspec.json.encode(question) + b"\n")
             with connection.makefile("rb") as answers:
                 return msgspec.json.decode(answers.readline(), type=Report)
-    except (OSError, msgspec.DecodeError):
+    except (OSError, ValueError):
         return None
 
 

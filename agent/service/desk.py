@@ -1,5 +1,6 @@
 """The other end of delegation. Whoever has the desk is the node's one `agent run`."""
 
+import json
 import os
 import queue
 import socket
@@ -121,5 +122,7 @@ class Desk:
 
 
 def _reply(connection: socket.socket, report: Report) -> None:
+    # Names of files and processes need not be UTF-8, and msgspec would refuse the whole document.
+    line = json.dumps(msgspec.to_builtins(report), ensure_ascii=False).encode(errors="replace")
     with connection, suppress(OSError):
-        connection.sendall(msgspec.json.encode(report) + b"\n")
+        connection.sendall(line + b"\n")

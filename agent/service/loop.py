@@ -3,7 +3,6 @@
 import time
 from dataclasses import dataclass
 
-from agent.node import processes
 from agent.service import delegation
 from agent.service.desk import Desk
 from agent.service.herald import Herald
@@ -15,8 +14,6 @@ from agent.service.wishes import Wishes
 
 POLL_SECONDS = 0.5
 """How often files are looked at. Unlike inotify, a poll sees through links and network mounts."""
-FIRST_READ_SECONDS = 0.5
-"""How long the first pass waits for the API, before it restores last-good without it."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +28,7 @@ class Loop:
 
     def run(self) -> None:
         """Returns on SIGTERM, and when the settings need another loop."""
-        processes.wait_for(lambda: not self.wishes.awaited, FIRST_READ_SECONDS)
+        self.wishes.await_api(unless=lambda: self.signals.stop)
         while not self.signals.stop:
             # First of all, so that whatever happens from here on ends the next sleep.
             self.signals.wakeup.clear()

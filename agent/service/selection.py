@@ -1,6 +1,7 @@
 """From the settings, the node's label and the source to the profile that is asked for."""
 
 from collections.abc import Mapping
+from pathlib import Path
 
 from agent import profiles
 from agent.model.problems import AgentError, Problem, UsageError
@@ -20,6 +21,11 @@ def check(settings: Settings) -> None:
     if settings.placement.plugin is Plugin.STOCK and not settings.placement.plugin_config:
         fix = "add --plugin-config with the file that the plugin reads"
         raise UsageError("bad-option", "--plugin stock has no config file to publish", fix)
+    if settings.placement.plugin is Plugin.STOCK and (published := settings.placement.plugin_config):
+        theirs = {Path(path).resolve() for path in (settings.source, settings.config) if path}
+        if theirs & {Path(published).parent.resolve(), Path(published).parent.resolve() / Path(published).name}:
+            fix = "keep the profiles apart from the file that the plugin reads"
+            raise UsageError("bad-option", f"--plugin-config {published} would overwrite the profiles", fix)
     if settings.on_busy in ("cordon", "drain") and settings.placement.plugin is not Plugin.BUILTIN:
         message = f"--on-busy {settings.on_busy} has to stop offering shares, which only --plugin builtin can"
         raise UsageError("bad-option", message, "use --on-busy wait")

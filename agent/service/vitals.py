@@ -45,7 +45,7 @@ class Vitals:
         self.pass_seconds += time.monotonic() - started
 
     def note(self, outcome: Outcome) -> None:
-        self.report = report = outcome.report
+        report = outcome.report
         if outcome.seen:
             good = outcome.seen.facts.record.last_good
             before, self._last_good = self._last_good, good and (good.name, good.content, good.placement)
@@ -57,4 +57,5 @@ class Vitals:
             self.on_last_good_since = None
         elif self.on_last_good_since is None:
             self.on_last_good_since = time.monotonic()
+        self.report = report
         self.passes += 1

@@ -1,15 +1,18 @@
 """Follows what is wanted of the node: its files, its label, its ConfigMap, and a pause."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from agent import profiles
 from agent.engine.store import Store
-from agent.model.problems import Problem, UsageError, error
+from agent.model.problems import Problem, StateError, UsageError, error
 from agent.model.profile import Request
 from agent.model.settings import Plugin, Settings
 from agent.model.value import replace
+from agent.node import processes
 from agent.service import selection
 from agent.service.configuration import Configuration
 from agent.service.edits import FollowedPath
@@ -17,6 +20,8 @@ from agent.service.edits import FollowedPath
 if TYPE_CHECKING:
     from agent.kube import Api
 
+FIRST_READ_SECONDS = 2.0
+"""How long a silent API may keep a node from restoring last-good."""
 _UNREAD = error("not-read-yet", "the Kubernetes API has not answered yet")
 
 
@@ -59,6 +64,14 @@ class Wishes:
     def outgrown(self) -> bool:
         """Whether a setting has changed behind something that outlives a pass, such as a watch."""
         return _standing(self.settings) != _standing(self._first)
+
+    def await_api(self, unless: Callable[[], bool]) -> None:
+        """A pass without the API's answer makes for last-good, which the answer may well undo."""
+        seconds = math.inf  # The first call has a time limit of its own.
+        with suppress(StateError):
+            if self.awaited and self._store.load().last_good:
+                seconds = FIRST_READ_SECONDS
+        processes.wait_for(lambda: not self.awaited or unless(), seconds)
 
     def changed(self) -> bool:
         """Whether there is anything to reload. The watches, for their part, call `wake`."""

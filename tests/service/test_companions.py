@@ -1,10 +1,24 @@
 """The other commands while `agent run` is running, and `agent wait`."""
 
 import signal
+import subprocess
+import sys
+
+import pytest
 
 from tests.service.running import Run, pids, steps, threads
 from tests.support.lab import until
 from tests.support.nodes import codes, kinds, mps
+
+ANOTHER_USERS_SOCKET = """
+import os, socket, sys
+os.setuid(65534)
+with socket.create_server(sys.argv[1], family=socket.AF_UNIX) as listener:
+    print(flush=True)
+    connection = listener.accept()[0]
+    if connection.recv(1 << 16):
+        connection.sendall(b'{"state": "converged"}\\n')
+"""
 
 
 def test_status_and_plan_see_drift_and_apply_has_the_agent_repair_it(simulated):
@@ -57,6 +71,16 @@ def test_apply_lends_its_consent_to_one_pass_only(simulated):
     run.reaches("blocked", "halves", "gpu-busy")
 
 
+def test_a_process_whose_name_is_not_utf8_can_be_named_in_the_answer(simulated):
+    run = Run(simulated, "--profile", "halves")
+    run.reaches("converged", "halves")
+    simulated.sim.add_client(name="caf\udce9", pipe_dir=simulated.pipe_dir)
+    simulated.put(halves=mps(4))
+
+    assert "in use by caf" in simulated.agent("apply", exits=4)["problems"][0]["message"]
+    assert run.process.poll() is None
+
+
 def test_apply_gets_its_pass_in_a_pause_which_goes_on(simulated):
     run = Run(simulated, "--profile", "halves")
     run.reaches("converged", "halves")
@@ -76,6 +100,20 @@ def test_a_second_run_is_refused_and_the_first_goes_on(simulated):
 
     assert (second.returncode, "another `agent run`" in second.stderr) == (4, True)
     assert simulated.agent("apply")["profile"]["effective"] == "halves"
+
+
+@pytest.mark.real
+def test_another_users_socket_does_not_pass_for_the_agent(simulated):
+    simulated.state_dir.chmod(0o1777)
+    command = [sys.executable, "-c", ANOTHER_USERS_SOCKET, simulated.state_dir / "run.sock"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as listener:
+        assert listener.stdout.readline() == b"\n"
+        try:
+            done = simulated.run("apply", "--profile", "absent")
+        finally:
+            listener.kill()
+
+    assert (done.returncode, "converged" in done.stdout) == (1, False)
 
 
 def test_apply_works_alone_after_the_agent_was_killed(simulated):

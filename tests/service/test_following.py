@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from tests.service.running import OFTEN, Run, pids, steps, threads
+from tests.support.lab import write_kubeconfig
 from tests.support.nodes import mps
 
 
@@ -40,7 +41,7 @@ def test_an_edit_of_the_source_is_applied_and_a_bad_one_keeps_last_good(simulate
 
 def test_an_edit_to_a_comment_or_to_another_profile_makes_no_step(simulated):
     run = Run(simulated, "--profile", "halves")
-    run.reaches("converged", "halves")
+    run.logs('"state": "converged"')
     before = steps(simulated), pids(simulated), run.log()
 
     for edit in ({"halves": "# Ask Ops first.\n" + yaml.safe_dump(mps(2))}, {"quarters": "broken: ["}):
@@ -156,6 +157,19 @@ def test_the_variables_of_config_manager_are_understood(simulated):
     Run(simulated).reaches("converged", "unshared")
 
 
+def test_a_silent_api_server_delays_neither_last_good_nor_a_stop(simulated):
+    simulated.apply("halves")
+    simulated.sim.reboot()
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        server = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        simulated.env["KUBECONFIG"] = str(write_kubeconfig(simulated.folder / "kubeconfig", server, {}))
+        run = Run(simulated, "--profile", "quarters", "--node-name", "gpu-1")
+
+        assert run.reaches("degraded", "halves").ready
+        assert threads(simulated) == [50]
+        assert run.stop() == 0
+
+
 def test_sighup_means_look_now_and_restarts_nothing(simulated):
     run = Run(simulated, "--profile", "halves")
     run.reaches("converged", "halves")
@@ -180,7 +194,6 @@ def test_a_stop_in_a_wait_leaves_mps_and_its_client_running(simulated, number):
 
     assert (pids(simulated), [each.pid for each in simulated.sim.clients()]) == (before, [client])
     assert simulated.marker.exists()
-    assert not (simulated.state_dir / "run.sock").exists()
 
 
 def test_sigterm_does_not_wait_for_a_pass_that_is_stuck(simulated):

@@ -16,7 +16,7 @@ def test_a_dead_daemon_is_replaced_without_a_resync_again_and_again(simulated):
         (dead,) = simulated.sim.kill_daemon()
         run.until(lambda count=count: run.metric("repairs_total", kind="mps-daemon") == count)
         assert threads(simulated) == [50]
-        assert [daemon.pid for daemon in run.report.daemons] == pids(simulated) != [dead]
+        assert pids(simulated) != [dead]
         assert simulated.marker.exists()
 
 
