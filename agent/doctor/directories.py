@@ -50,7 +50,8 @@ def _pipe_dir(case: Case, pipe_dir: str) -> Iterator[Problem]:
     if (length := len(os.fsencode(pipe_dir))) > LONGEST_PIPE_DIR:
         message = f"the pipe directory {pipe_dir} is {length} bytes long, and MPS takes {LONGEST_PIPE_DIR}"
         yield error("pipe-dir-too-long", message, "choose a shorter --mps-root or --pipe-dir")
-    if problem := files.distrust(pipe_dir) or premises.open_to_all(Path(pipe_dir)):
+    planted = premises.planted_socket(pipe_dir) if case.facts.daemon_in(pipe_dir) else None
+    if problem := files.distrust(pipe_dir) or premises.open_to_all(Path(pipe_dir)) or planted:
         yield problem
         return
     root = root_of(case.facts.daemon_in(pipe_dir))

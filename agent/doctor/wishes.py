@@ -69,6 +69,8 @@ def _in_force(case: Case) -> Findings:
             yield error("drift", message, "run `agent apply`; if it comes back, another program undoes it")
         elif seen.enforced:
             yield f'"{seen.kept.profile.name}" is in force'
+        else:
+            yield Unknown(f'the marker does not vouch for "{seen.kept.profile.name}"')
     if seen.is_change and seen.wanted and seen.wanted.profile:
         name = seen.wanted.profile.name
         yield from last.errors if last and last.name == name else ()

@@ -32,7 +32,8 @@ class _Pause(Value, frozen=True):
 
 
 class Store:
-    def __init__(self, directory: str) -> None:
+    def __init__(self, directory: str, *, simulated: bool = False) -> None:
+        self.blank = Record(simulated=simulated)
         self.directory = Path(directory)
         self.pause_file = self.directory / "pause.json"
         self._file = self.directory / "state.json"
@@ -45,6 +46,7 @@ class Store:
         lock = filelock.FileLock(self.directory / name, mode=0o600)
         with self._writing():
             files.make_directory(self.directory)
+            files.require_trust(lock.lock_file)
             try:
                 with suppress(filelock.Timeout):
                     lock.acquire(timeout=min(seconds, 1), poll_interval=0.005)
@@ -74,7 +76,7 @@ class Store:
         try:
             return self._decode(self._file)
         except (FileNotFoundError, NotADirectoryError):
-            return Record()
+            return self.blank
         except PermissionError as failure:
             raise StateError("state-unreadable", f"cannot read {self._file}", "run as root") from failure
         except (OSError, ValueError) as damage:
@@ -102,6 +104,8 @@ class Store:
                 file.unlink(missing_ok=True)
 
     def paused_until(self) -> float:
+        if files.distrust(self.pause_file):
+            return 0
         try:
             return msgspec.json.decode(files.read(self.pause_file), type=_Pause).until
         except (OSError, ValueError):
@@ -125,6 +129,10 @@ class Store:
                 "state-too-new", message, "use the newer agent; to go back, `agent reset` with it"
             )
         record = msgspec.json.decode(content, type=Record)
+        if record.simulated != self.blank.simulated:
+            kinds = "a simulated node, not of this real one", "the real node, which --sim must not touch"
+            message = f"{file} is the state of {kinds[self.blank.simulated]}"
+            raise StateError("state-of-another-node", message, "give each its own --state-dir")
         for stored in (record.last_good, record.request):
             try:
                 if stored and stored.content is not None:
@@ -135,8 +143,9 @@ class Store:
 
     def _from_spare(self, damage: Exception) -> Record:
         try:
+            files.require_trust(self._spare)
             record = self._decode(self._spare)
-        except (OSError, ValueError):
+        except (OSError, ValueError, NodeError):
             fix = (
                 "nothing was changed; restore the file, or delete it and stop the MPS daemons once they are "
                 "idle, and the next apply starts afresh"

@@ -14,13 +14,14 @@ from agent.model.problems import Problem, error
 from agent.model.record import Record
 from agent.model.settings import Placement
 from agent.model.value import replace
-from agent.node import files, processes
+from agent.node import files, premises, processes
 from agent.node.control import SilenceError, daemon_pid
 from agent.node.driver import CONTROL, SERVER, Driver
 from agent.node.mps import Mps
 
 # Set in the environment of the daemons that the agent starts, which their servers inherit.
 OWNER_VARIABLE, SHM_VARIABLE = "GPU_SHARING_DAEMON_OF", "GPU_SHARING_DAEMON_SHM"
+DRIVER_VARIABLE = "GPU_SHARING_DAEMON_DRIVER"
 MOST_CALLS = 16
 
 
@@ -103,6 +104,7 @@ class Counter:
             multi_user="-multiuser-server" in processes.arguments(process.pid),
             shm=shm if has_shm and (SHM_VARIABLE in env or OWNER_VARIABLE not in env) else None,
             started_by_agent=OWNER_VARIABLE in env,
+            driver_version=env.get(DRIVER_VARIABLE) or None,
         )
 
     def _question(self, daemon: Daemon, gpu_count: int, running: list[Running]) -> Daemon | None:
@@ -148,7 +150,7 @@ def _distrust(pipe_dir: str, holder: Process | None) -> Problem | None:
         return error(
             "another-owner", f"{holder} of uid {holder.uid} holds {pipe_dir}", "ask its owner to stop it"
         )
-    return files.distrust(pipe_dir)
+    return files.distrust(pipe_dir) or (premises.planted_socket(pipe_dir) if holder else None)
 
 
 def _devices(env: dict[str, str]) -> tuple[str, ...] | None:

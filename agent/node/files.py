@@ -48,6 +48,11 @@ def distrust(path: str | Path) -> Problem | None:
     return None
 
 
+def require_trust(path: str | Path) -> None:
+    if problem := distrust(path):
+        raise NodeError(problem.code, problem.message, problem.fix)
+
+
 def untrusted(path: str | Path, reason: str, fix: str) -> Problem:
     return error("untrusted-directory", f"{path} is not safe to use: {reason}", fix)
 
@@ -59,16 +64,11 @@ def missing(path: Path) -> list[Path]:
 
 def make_directory(path: Path) -> None:
     """Afterwards no other user can replace what the agent puts in `path`."""
-
-    def check() -> None:
-        if problem := distrust(path):
-            raise NodeError(problem.code, problem.message, problem.fix)
-
     for directory in missing(path):
-        check()  # Each time, since another user can win the race for a name in /tmp.
+        require_trust(path)  # Each time, since another user can win the race for a name in /tmp.
         with suppress(FileExistsError):
             directory.mkdir(0o755)
-    check()
+    require_trust(path)
     mode = stat.S_IMODE(path.stat().st_mode)
     if mode & 0o022 and not mode & stat.S_ISVTX:
         path.chmod(mode & ~0o022)

@@ -23,4 +23,5 @@ def lock_holder(path: Path, start: int = 0, length: int = 0) -> int | None:
     finally:
         os.close(descriptor)
     kind, *_, pid = _FLOCK.unpack(answer)
-    return None if kind == fcntl.F_UNLCK else max(int(pid), 0)
+    # -1 is a lock of an open file, which has no process. Any user can take one, and no daemon does.
+    return None if kind == fcntl.F_UNLCK or pid < 0 else int(pid)

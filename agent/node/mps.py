@@ -64,7 +64,13 @@ class Mps:
         replies = self._control.ask([*commands, "get_server_list", *_getters(gpu_count, "default_", "")])
         listed, threads, *memory = replies[len(commands) :]
         defaults = Limits(tuple(map(_mebibytes, memory)), _percent(threads) or 0)
-        return defaults, self._servers(_identified(_pids(listed) or ()), defaults)
+        # A pid that is not the daemon's child is of another namespace, or a lie. It must never be signalled.
+        daemon = daemon_pid(self._pipe_dir)
+        running = [
+            each if processes.parent(each.pid) == daemon else Process(each.pid)
+            for each in _identified(_pids(listed) or ())
+        ]
+        return defaults, self._servers(running, defaults)
 
     def _servers(self, running: Sequence[Process], defaults: Limits) -> tuple[Server, ...]:
         """A working server's replies have never been observed, so one that is not understood is unknown."""

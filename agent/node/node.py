@@ -63,16 +63,18 @@ class Node:
             marked=os.path.lexists(placement_now.marker),
             marker=marker.read(placement_now),
             published=stock.published_digest(config) if config else None,
+            config_problem=stock.obstacle(config) if config else None,
             record=record,
         )
 
-    def daemons(self, placement: Placement) -> Daemons:
-        return Daemons(self.driver, placement, self.settings.mps_host, self.settings.shm_size, self.simulated)
+    def daemons(self, placement: Placement, driver_version: str | None = None) -> Daemons:
+        host, shm_size = self.settings.mps_host, self.settings.shm_size
+        return Daemons(self.driver, placement, host, shm_size, self.simulated, driver_version)
 
     def set_modes(self, steps: Sequence[SetComputeMode]) -> None:
         if not self.driver.nvml:
             raise NodeError("driver-not-found", f"{NVML} is gone")
-        Nvml(self.load_nvml, self.driver.nvml, 0).set_modes(steps)
+        Nvml(self.load_nvml, self.driver.nvml, len(self.system.pci_gpus())).set_modes(steps)
 
     def _gpus(self, record: Record, boot_id: str) -> tuple[Reading, tuple[Gpu, ...]]:
         on_bus = len(self.system.pci_gpus())

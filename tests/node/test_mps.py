@@ -153,3 +153,23 @@ def test_after_a_stop_the_server_is_gone_and_a_new_daemon_can_start_at_once(node
     node.driver.start_daemon(node.pipe_dir)
     assert node.mps.read(1) == (Limits((None,), 100), ())
     assert processes.wait_for(lambda: not processes.is_alive(server), 60)
+
+
+def test_a_listed_pid_that_is_not_the_daemons_child_is_never_signalled(node, monkeypatch):
+    """As from a daemon in another PID namespace, whose pids mean other processes here."""
+    ask = Control.ask
+
+    def translated(self, commands):
+        replies = zip(commands, ask(self, commands), strict=True)
+        lies = {
+            "get_server_list": [str(bystander.pid)],
+            f"get_server_status {bystander.pid}": ["INITIALIZING"],
+        }
+        return [lies.get(command, reply) for command, reply in replies]
+
+    monkeypatch.setattr(Control, "ask", translated)
+    monkeypatch.setattr(mps, "START_SECONDS", 0)
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as bystander:
+        node.mps.set_limits(Limits((512,), 50))
+
+        assert bystander.poll() is None
