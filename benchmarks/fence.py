@@ -21,6 +21,7 @@ def enter() -> None:
             sys.exit("error: this mounts and makes namespaces; run it as root")
         # The MPS daemon logs in the machine's time zone, whatever ours is.
         env = {name: value for name, value in os.environ.items() if name != "TZ"} | {_INSIDE: "1"}
+        env.setdefault("GRPC_VERBOSITY", "ERROR")  # Or the stand-in kubelet logs each reload of a plugin.
         unshare = ["unshare", "--mount", "--pid", "--mount-proc", "--fork", "--kill-child"]
         reaper = ["sh", "-c", '"$@"; exit $?', "sh"]
         os.execvpe("unshare", [*unshare, *reaper, sys.executable, *sys.orig_argv[1:]], env)

@@ -1,5 +1,7 @@
 """`agent run` and `agent mps-host`, set up as the chart does it."""
 
+import os
+import subprocess
 import sys
 import time
 from contextlib import suppress
@@ -33,19 +35,19 @@ class Ours(Stack):
         self.run = Run(node, resync=self._resync, log_format=None)
         self.run.reaches("converged", "halves")
         if self.mode == "stock":
-            program = self.programs / PLUGIN if self.programs else self._stand_in()
-            self._plugin = self._contain(node.plugin_config.parent, program)
+            self._plugin = self._start_plugin(node.plugin_config.parent)
 
-    def _stand_in(self) -> Path:
-        script = self.node.folder / PLUGIN
-        start = f'exec -a {PLUGIN} "$PYTHON" -m benchmarks.stock_plugin'
-        paths = ":".join([str(Path(__file__).parents[1]), *sys.path[1:]])
-        # Python finds its own library through argv[0] unless it is told.
-        env = {"PYTHON": sys.executable, "PYTHONHOME": sys.base_prefix, "PYTHONPATH": paths}
-        self.node.driver.env |= env | {"GPUS": ",".join(self.node.driver.uuids)}
-        script.write_text(f"#!/bin/bash\n{start}\n")
-        script.chmod(0o755)
-        return script
+    def _start_plugin(self, config_dir: Path) -> subprocess.Popen[bytes]:
+        if self.programs:
+            return self._contain(config_dir, self.programs / PLUGIN)
+        return self._contain(
+            config_dir,
+            *("bash", "-c", f'exec -a {PLUGIN} "$0" -m benchmarks.stock_plugin', sys.executable),
+            GPUS=",".join(self.node.driver.uuids),
+            # Python finds its libraries through argv[0] unless it is told.
+            PYTHONHOME=sys.base_prefix,
+            PYTHONPATH=":".join(map(os.path.abspath, sys.path)),
+        )
 
     def programs_running(self) -> dict[str, psutil.Process]:
         agent = psutil.Process(self.run.process.pid)

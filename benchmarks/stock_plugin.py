@@ -1,14 +1,18 @@
 """Plays NVIDIA's plugin in its container: at start and at each SIGHUP it probes MPS, serves and registers.
 
-Its GPUs are those in $GPUS. As with NVIDIA's, a failed probe is repeated after 30 s.
+Its GPUs are those in $GPUS. As with NVIDIA's, a new kubelet starts it over, and a failed probe is repeated
+after 30 s.
 """
 
+import math
 import os
 import signal
 import subprocess
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import grpc
@@ -50,22 +54,36 @@ def serve(replicas: int) -> grpc.Server:
     server = grpc.server(ThreadPoolExecutor(4), [handler])
     server.add_insecure_port(rpc.address(SOCKETS / ENDPOINT))
     server.start()
-    with grpc.insecure_channel(rpc.address(SOCKETS / "kubelet.sock"), rpc.CHANNEL_OPTIONS) as kubelet:
+    with grpc.insecure_channel(rpc.address(SOCKETS / "kubelet.sock"), rpc.CHANNEL_OPTIONS) as channel:
         request = wire.RegisterRequest(version="v1beta1", endpoint=ENDPOINT, resource_name=RESOURCE)
-        rpc.caller(kubelet, services["Registration"], "Register")(request)
+        rpc.caller(channel, services["Registration"], "Register")(request)
     return server
+
+
+def kubelet() -> int | None:
+    with suppress(FileNotFoundError):
+        return (SOCKETS / "kubelet.sock").stat().st_ctime_ns
+    return None
+
+
+def await_reload(known: int | None, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not signal.sigtimedwait({signal.SIGHUP}, 1):
+        if kubelet() not in (known, None) or time.monotonic() > deadline:
+            return
 
 
 def main() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP})
     while True:
-        config = yaml.safe_load(Path(os.environ["CONFIG_FILE"]).read_text())
-        if daemon_answers():
-            server = serve(config["sharing"]["mps"]["resources"][0]["replicas"])
-            signal.sigwait({signal.SIGHUP})
-            server.stop(None).wait()
-        else:
-            signal.sigtimedwait({signal.SIGHUP}, 30)
+        known, config = kubelet(), yaml.safe_load(Path(os.environ["CONFIG_FILE"]).read_text())
+        mps = config.get("sharing", {}).get("mps")
+        if mps and not daemon_answers():
+            await_reload(known, 30)
+            continue
+        server = serve(mps["resources"][0]["replicas"] if mps else 1)
+        await_reload(known, math.inf)
+        server.stop(None).wait()
 
 
 if __name__ == "__main__":

@@ -1,0 +1,64 @@
+"""python -m benchmarks.soak MINUTES: switches and faults against running agents, and a verdict on growth."""
+
+import json
+import random
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+import click
+
+from benchmarks import disturbances, fence, growth, peer
+from benchmarks.ours import Ours
+from benchmarks.setting import MODES
+from tests.support.lab import ControlPlane
+
+RESYNC = "1s"
+"""Short, since drift waits for it."""
+
+
+def soak(stack: Ours, deadline: float, seed: int, samples: list[dict[str, float]]) -> None:
+    """In rounds that have every move once, with a sample after each move."""
+    dice, moves = random.Random(seed), disturbances.MOVES
+    while time.monotonic() < deadline:
+        for move in dice.sample(moves, len(moves)):
+            try:
+                disturbances.make(move, stack)
+            except AssertionError as failure:
+                place = f"{stack.mode}, move {len(samples) + 1}, {move.__name__}"
+                raise click.ClickException(f"{place}: {failure}\n{stack.logs()}") from None
+            samples.append(growth.sample(stack))
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("minutes", type=click.FloatRange(0, min_open=True))
+@peer.option
+@click.option("--stack", "modes", multiple=True, type=click.Choice(MODES), default=MODES)
+@click.option("--seed", default=0)
+@click.option("--out", type=click.Path(dir_okay=False, path_type=Path), default=".cache/soak.json")
+def main(minutes: float, programs: Path | None, modes: tuple[str, ...], seed: int, out: Path) -> None:
+    """Disturb a node of each mode for MINUTES. Exits 1 on growth, or if one does not recover. Needs root."""
+    fence.enter()
+    samples: dict[str, list[dict[str, float]]] = {mode: [] for mode in modes}
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as running:
+        plane = running.enter_context(ControlPlane())
+        stacks = [running.enter_context(Ours(plane, programs, mode, RESYNC)) for mode in samples]
+        running.callback(lambda: out.write_text(json.dumps(samples) + "\n"))
+        deadline = time.monotonic() + 60 * minutes
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda stack: soak(stack, deadline, seed, samples[stack.mode]), stacks))
+    grown = []
+    for mode, taken in samples.items():
+        print(f"\n{f'{mode}, {len(taken)} moves':<36}{'middle':>8}{'end':>8}")
+        for verdict in growth.judge(taken):
+            print(f"{verdict.name:<36}{verdict.before:8.1f}{verdict.after:8.1f}{'  grows' * verdict.grows}")
+            grown += [f"{mode}: {verdict.name}"] * verdict.grows
+    print(f"\ngrowth in {'; '.join(grown)}" if grown else "\nno growth")
+    sys.exit(bool(grown))
+
+
+if __name__ == "__main__":
+    main(prog_name="python -m benchmarks.soak")
