@@ -1,0 +1,57 @@
+---
+# Run as `molecule/boxed.sh molecule test`, after the scripts that `make test-real` runs.
+dependency:
+  name: galaxy
+  enabled: false
+prerun: false
+driver:
+  name: default
+  options:
+    managed: false
+    ansible_connection_options:
+      ansible_connection: ssh
+      ansible_user: root
+      ansible_ssh_executable: ${MOLECULE_SCENARIO_DIRECTORY}/podman-as-ssh
+      ansible_ssh_transfer_method: piped
+      ansible_pipelining: "true"
+      ansible_python_interpreter: /usr/bin/python3
+platforms:
+  - {name: oneshot, groups: [gpu]}
+  - {name: continuous, groups: [gpu]}
+  - {name: no-gpu, groups: [gpu]}
+provisioner:
+  name: ansible
+  inventory:
+    group_vars:
+      all:
+        project: ${MOLECULE_PROJECT_DIRECTORY}
+      gpu:
+        gpu_sharing_wheelhouse: "{{ project }}/.cache/ansible/wheels"
+        gpu_sharing_profile: quarters
+        gpu_sharing_profile_files: ["{{ project }}/profiles/memory-slices.yaml"]
+        gpu_sharing_profiles:
+          quarters:
+            version: v1
+            sharing: {mps: {resources: [{name: nvidia.com/gpu, replicas: 4}]}}
+          halves: |
+            version: v1
+            sharing: {mps: {resources: [{name: nvidia.com/gpu, replicas: 2}]}}
+          misspelt:
+            version: v1
+            sharing: {mps: {resource: [{name: nvidia.com/gpu, replicas: 2}]}}
+    host_vars:
+      oneshot:
+        gpu_sharing_source: /var/lib/hosts/checkout
+      continuous:
+        gpu_sharing_mode: continuous
+        gpu_sharing_source: "{{ lookup('ansible.builtin.fileglob', '/var/lib/hosts/dist/*.whl') }}"
+        gpu_sharing_settings: {driverRoot: /run/driver}
+scenario:
+  test_sequence:
+    - create
+    - check
+    - verify untouched.yml
+    - converge
+    - idempotence
+    - verify
+    - destroy

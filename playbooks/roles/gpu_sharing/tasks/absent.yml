@@ -1,0 +1,65 @@
+---
+- name: Put the GPUs back as they were found
+  when: __gpu_sharing_host.installed
+  block:
+    - name: Stop the agent, which would apply its profile again
+      ansible.builtin.systemd_service:
+        name: gpu-sharing-agent.service
+        state: stopped
+      when: __gpu_sharing_host.service_release != ''
+
+    - name: Reset the node
+      gpu_sharing_agent:
+        command: reset
+        executable: "{{ __gpu_sharing_current }}"
+        on_busy: "{{ gpu_sharing_on_busy }}"
+        timeout: "{{ gpu_sharing_timeout }}"
+      register: __gpu_sharing_reset
+
+  always:
+    - name: Start the agent again on a node that was not reset
+      ansible.builtin.systemd_service:
+        name: gpu-sharing-agent.service
+        state: started
+      when:
+        - __gpu_sharing_host.service_release != ''
+        - __gpu_sharing_reset | default(dict(failed=true)) is failed
+
+- name: Stop and disable the units
+  ansible.builtin.systemd_service:
+    name: "{{ item }}"
+    enabled: false
+    state: stopped
+  loop: "{{ __gpu_sharing_host.units }}"
+
+# With no agent of the role's, the settings and the state are those of one that was installed by hand.
+- name: Delete the files
+  ansible.builtin.file:
+    path: "{{ item }}"
+    state: absent
+  loop: >-
+    {{ __gpu_sharing_host.units | map('regex_replace', '^', '/etc/systemd/system/') | list
+       + [__gpu_sharing_tmpfiles, __gpu_sharing_needrestart, '/etc/gpu-sharing-agent', '/var/lib/gpu-sharing-agent']
+       + __gpu_sharing_host.links if __gpu_sharing_host.installed else [] }}
+  diff: false
+
+- name: Have systemd forget the units
+  ansible.builtin.systemd_service:
+    daemon_reload: true
+  when: __gpu_sharing_host.installed
+
+- name: Have systemd forget a failure of theirs  # noqa: command-instead-of-module
+  ansible.builtin.command: systemctl reset-failed gpu-sharing-agent.* gpu-sharing-mps-host.*
+  changed_when: false
+  when: __gpu_sharing_host.installed
+
+- name: Delete the releases
+  ansible.builtin.file:
+    path: "{{ __gpu_sharing_home }}"
+    state: absent
+  diff: false
+  when: __gpu_sharing_host.installed or __gpu_sharing_host.home
+
+- name: Record that there is no agent
+  ansible.builtin.set_fact:
+    gpu_sharing_report: {state: absent, ready: false, resources: {}, gpus: [], daemons: []}
