@@ -5,6 +5,7 @@ import os
 import platform
 import sys
 import time
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 
@@ -56,15 +57,23 @@ def main(
         "rows": {},
     }
     out.parent.mkdir(parents=True, exist_ok=True)
+    failed = []
     with setting.cleanup:
         for row in dict.fromkeys(rows or ROWS):
             start = time.monotonic()
-            results["rows"][row] = ROWS[row](setting)
+            try:
+                results["rows"][row] = ROWS[row](setting)
+            except Exception:  # The other rows are still worth having.
+                traceback.print_exc()
+                failed.append(row)
+                continue
             seconds, load = round(time.monotonic() - start), round(os.getloadavg()[0], 1)
             results["conditions"][row] = {"seconds": seconds, "load": load}
             out.write_text(json.dumps(results, indent=1) + "\n")
             print(f"{row}: {seconds} s, at a load of {load}", file=sys.stderr)
     print(table.render(results))
+    if failed:
+        raise click.ClickException(f"could not measure {', '.join(failed)}")
 
 
 main(prog_name="python -m benchmarks")

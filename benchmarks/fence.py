@@ -25,6 +25,9 @@ def enter() -> None:
         unshare = ["unshare", "--mount", "--pid", "--mount-proc", "--fork", "--kill-child"]
         reaper = ["sh", "-c", '"$@"; exit $?', "sh"]
         os.execvpe("unshare", [*unshare, *reaper, sys.executable, *sys.orig_argv[1:]], env)
+    subprocess.run(["mount", "-t", "tmpfs", "run", "/run"], check=True)
+    # So that the shm which the agent mounts in its pod reaches mps-host. The machine's mounts are cut off.
+    subprocess.run(["mount", "--make-rshared", "/"], check=True)
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 1 << 16), most_files))
     subprocess.run(["sh", "-c", f"for _ in $(seq {BYSTANDERS}); do sleep infinity & done"], check=True)

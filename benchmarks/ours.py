@@ -27,15 +27,28 @@ class Ours(Stack):
 
     def _start(self) -> None:
         node, socket = self.node, self.node.folder / "host.sock"
-        node.env |= {"KUBECONFIG": str(self.account.kubeconfig)}
         node.configure(source=None, configmap=f"default/{self.name}", node_name=self.name, plugin=self.mode)
         node.configure(mps_host=socket, driver_root=node.driver.root)
         self._host = node.start("mps-host")
         until(socket.exists, "mps-host", PATIENCE)
+        self._enter_pod()
         self.run = Run(node, resync=self._resync, log_format=None)
         self.run.reaches("converged", "halves")
         if self.mode == "stock":
             self._plugin = self._start_plugin(node.plugin_config.parent)
+
+    def _enter_pod(self) -> None:
+        account = self.node.folder / "account"
+        account.mkdir()
+        (account / "token").write_text(self.account.token)
+        (account / "ca.crt").symlink_to(self.plane.authority)
+        self.node.env |= {
+            "KUBERNETES_SERVICE_HOST": self.plane.address,
+            "KUBERNETES_SERVICE_PORT": str(self.plane.port),
+            "ACCOUNT": str(account),
+            "AGENT": str(self.node.program),
+        }
+        self.node.program = Path(__file__).with_name("pod.sh")
 
     def _start_plugin(self, config_dir: Path) -> subprocess.Popen[bytes]:
         if self.programs:

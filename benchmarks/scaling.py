@@ -48,7 +48,11 @@ def _passes(node: SimulatedNode | StandInNode, gpus: int, trials: int) -> Figure
         run = Run(node, "--plugin=builtin", "--profile=wanted")
 
         def offered(replicas: int) -> None:
-            until(lambda: sum(kubelet.counts().values()) == gpus * replicas, "the shares", _PATIENCE, 0.05)
+            try:
+                until(lambda: sum(kubelet.counts().values()) == gpus * replicas, "shares", _PATIENCE, 0.05)
+            except AssertionError as failure:
+                failure.add_note(f"on {gpus} GPUs:\n{run.process.log.read_text()[-3000:]}")
+                raise
 
         def check() -> None:
             run.process.send_signal(signal.SIGHUP)
