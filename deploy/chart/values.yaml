@@ -5,6 +5,8 @@ image:
   repository: ""
   # The chart's appVersion if empty.
   tag: ""
+  # `tag` if empty. Pin it, and an upgrade of the agent leaves the mps-host DaemonSet up to date.
+  mpsHostTag: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
@@ -68,7 +70,7 @@ podAnnotations: {}
 
 # These two are the agent's. mps-host has no limits, and is replaced only when you delete its pod.
 resources:
-  requests: {cpu: 10m, memory: 96Mi}
+  requests: {cpu: 10m, memory: 128Mi}
 updateStrategy:
   type: RollingUpdate
   rollingUpdate: {maxUnavailable: 10%}

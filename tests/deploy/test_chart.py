@@ -164,6 +164,12 @@ def test_neither_a_profile_nor_observe_changes_the_mps_host_and_a_profile_restar
     assert pod_spec(render(observe=True, plugin="stock"), "-mps-host") == pod_spec(before, "-mps-host")
 
 
+def test_a_pinned_mps_host_does_not_follow_the_agents_tag():
+    objects = render(image={"repository": IMAGE, "tag": "new", "mpsHostTag": "old"})
+    images = [pod_spec(objects, suffix)["containers"][0]["image"] for suffix in ("", "-mps-host")]
+    assert images == [f"{IMAGE}:new", f"{IMAGE}:old"]
+
+
 def test_an_affinity_of_ones_own_replaces_the_labels_and_still_yields_to_the_operator():
     own = {"key": "pool", "operator": "Exists"}
     required = {

@@ -33,7 +33,7 @@
 
 {{- define "gpu-sharing.agentContainer" -}}
 {{- $readOnly := .Values.observe | default false -}}
-{{ include "gpu-sharing.container" . }}
+{{ include "gpu-sharing.container" (dict "root" .) }}
 env: {{- include "gpu-sharing.agentEnv" . | nindent 0 }}
 resources: {{- toYaml (.Values.resources | default dict) | nindent 2 }}
 securityContext:

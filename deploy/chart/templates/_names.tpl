@@ -12,10 +12,6 @@
 {{- if .Values.config.map }}{{ include "gpu-sharing.name" . }}-profiles{{ else }}{{ .Values.config.name | default "" }}{{ end -}}
 {{- end -}}
 
-{{- define "gpu-sharing.image" -}}
-{{ .Values.image.repository }}:{{ include "gpu-sharing.text" (.Values.image.tag | default .Chart.AppVersion) }}
-{{- end -}}
-
 {{/* No version here: a new one would make every pod out of date. */}}
 {{- define "gpu-sharing.labels" -}}
 app.kubernetes.io/name: gpu-sharing-agent

@@ -28,9 +28,12 @@ hostNetwork: true
 enableServiceLinks: false
 {{- end -}}
 
+{{/* Takes the root, and a `tag` that beats image.tag. */}}
 {{- define "gpu-sharing.container" -}}
-image: {{ include "gpu-sharing.image" . | quote }}
-imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- $image := .root.Values.image -}}
+{{- $tag := coalesce .tag $image.tag .root.Chart.AppVersion | include "gpu-sharing.text" -}}
+image: {{ printf "%s:%s" $image.repository $tag | quote }}
+imagePullPolicy: {{ $image.pullPolicy }}
 # Not the default, which would be a file in the node's /dev.
 terminationMessagePath: /termination-log
 terminationMessagePolicy: FallbackToLogsOnError
@@ -45,8 +48,13 @@ securityContext:
 
 {{/* The agent sends mps-host absolute paths, so both have these at the same places. */}}
 {{- define "gpu-sharing.sharedMounts" -}}
-# A driver that is mounted after the pod has started must show up in it.
-- {name: driver-root, mountPath: /driver-root, readOnly: true, mountPropagation: HostToContainer}
+{{- $gke := "/home/kubernetes/bin/nvidia" -}}
+- name: driver-root
+  {{- /* The agent knows GKE's driver by its path, and then hands it on to workloads. */}}
+  mountPath: /driver-root{{ if eq (clean (.Values.nvidiaDriverRoot | default "/")) $gke }}{{ $gke }}{{ end }}
+  readOnly: true
+  # A driver that is mounted after the pod has started must show up in it.
+  mountPropagation: HostToContainer
 # A privileged container's own /dev lacks the GPUs' nodes if they are made after it starts.
 - {name: dev, mountPath: /dev}
 - {name: mps-host, mountPath: /run/gpu-sharing-agent}

@@ -37,7 +37,7 @@ spec:
       # Ready means that the node has been reset.
       - name: done
         command: [sleep, infinity]
-        {{- include "gpu-sharing.container" . | nindent 8 }}
+        {{- include "gpu-sharing.container" (dict "root" .) | nindent 8 }}
         {{- include "gpu-sharing.unprivileged" . | nindent 8 }}
       {{- else }}
       containers:

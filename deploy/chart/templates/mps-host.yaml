@@ -26,7 +26,7 @@ spec:
       containers:
       - name: mps-host
         args: [mps-host, --mps-host, /run/gpu-sharing-agent/mps-host.sock]
-        {{- include "gpu-sharing.container" . | nindent 8 }}
+        {{- include "gpu-sharing.container" (dict "root" . "tag" .Values.image.mpsHostTag) | nindent 8 }}
         # No limits and no liveness probe, since the MPS servers live here.
         resources:
           requests: {cpu: 10m, memory: 32Mi}

@@ -32,7 +32,7 @@ spec:
       initContainers:
       - name: wait
         args: [wait, --plugin, stock, --mps-root, /mps, --plugin-config, /config/config.yaml]
-        {{- include "gpu-sharing.container" . | nindent 8 }}
+        {{- include "gpu-sharing.container" (dict "root" .) | nindent 8 }}
         {{- include "gpu-sharing.unprivileged" . | nindent 8 }}
         resources:
           requests: {cpu: 10m, memory: 32Mi}
