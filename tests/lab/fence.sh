@@ -9,8 +9,8 @@ hostname lab
 ip link set lo up
 ip address add "$address/32" dev lo
 
-mkdir lib log sysctl
-mount --bind lib /var/lib
+mkdir log sysctl
+mount -t tmpfs -o mode=755 tmpfs /var/lib
 mount --bind log /var/log
 mount -t tmpfs tmpfs /run
 
