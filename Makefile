@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint test-real generated lock
+.PHONY: demo test lint test-real bench generated lock
 
 demo: .venv/ready
 	PATH="$(CURDIR)/$(BIN):$$PATH" scripts/demo.sh
@@ -22,6 +22,12 @@ test-real: .venv/ready
 	scripts/fetch-rootfs.sh .cache/rootfs
 	scripts/fetch-ansible.sh .cache/ansible
 	unshare --mount --propagation private $(BIN)/pytest -m real
+
+# Needs root. PEER=folder adds NVIDIA's prebuilt programs; ARGS picks rows and trials.
+bench: .venv/ready
+	scripts/fetch-mps.sh .cache/mps
+	scripts/fetch-kubernetes.sh .cache/kubernetes
+	$(BIN)/python -m benchmarks $(ARGS)
 
 generated: .venv/ready
 	$(BIN)/python scripts/schemas.py

@@ -5,6 +5,7 @@ Nothing that it starts can then outlive it, leave a mount behind, or signal a pr
 
 import os
 import resource
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -25,6 +26,7 @@ def enter() -> None:
         unshare = ["unshare", "--mount", "--pid", "--mount-proc", "--fork", "--kill-child"]
         reaper = ["sh", "-c", '"$@"; exit $?', "sh"]
         os.execvpe("unshare", [*unshare, *reaper, sys.executable, *sys.orig_argv[1:]], env)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the scratch folders are removed.
     subprocess.run(["mount", "-t", "tmpfs", "run", "/run"], check=True)
     # So that the shm which the agent mounts in its pod reaches mps-host. The machine's mounts are cut off.
     subprocess.run(["mount", "--make-rshared", "/"], check=True)
