@@ -203,6 +203,8 @@ def _parse(option: Option, place: str, raw: Any) -> Any:
     try:
         if option.metavar is None:
             return click.BOOL.convert(raw, None, None)
+        if re.search("[\ud800-\udfff]", raw if isinstance(raw, str) else ""):
+            raise ValueError("the value is not UTF-8")
         if not option.many:
             if raw == "":
                 raise ValueError("the value is empty")

@@ -6,6 +6,7 @@ from itertools import groupby
 from agent.cli.output import paint, printable, problem_text, table
 from agent.model.profile import Strategy
 from agent.model.report import GpuReport, Report, ShareReport, State, StepReport
+from agent.node.nvml import DRIVER_SILENT
 
 _COLOURS = {State.FAILED: "red", State.BLOCKED: "red", State.DEGRADED: "yellow", State.PENDING: "cyan"}
 
@@ -70,7 +71,7 @@ def _differences(report: Report) -> str:
         [f"  {printable(each.key)}", printable(f"{each.before or 'unset'} -> {each.after or 'unset'}")]
         for each in report.differences
     ]
-    title = printable(f'Changes from the profile in force, "{report.profile.effective}"')
+    title = printable(f'Changes from the profile in force, "{report.profile.effective or "last-good"}"')
     return f"{paint(title, bold=True)}\n{table((), rows)}" if rows else ""
 
 
@@ -93,6 +94,8 @@ def _verdict(report: Report, command: str) -> str:
         detail = f'profile "{requested}" offers {offer}' + "; nothing to do" * (not report.steps)
     elif not report.gpus:
         return state_text(report.state)
+    elif any(problem.code == DRIVER_SILENT for problem in report.problems):
+        detail = "nothing could be checked, so nothing was changed"
     elif report.ready:
         detail = f'profile "{effective}" is in force'
     else:

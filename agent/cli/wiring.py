@@ -37,7 +37,7 @@ def node(settings: Settings) -> Node:
 
 def engine(settings: Settings, gate: Gate | None = None) -> Engine:
     observer = Observer(node(settings), LocalKubelet(settings.kubelet_dir), gate)
-    return Engine(observer, Store(settings.state_dir))
+    return Engine(observer, Store(settings.state_dir, simulated=settings.sim is not None))
 
 
 def xid_watcher(engine: Engine) -> list[str] | None:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from agent.engine.assessment import Assessment
 from agent.model.layout import Layout
 from agent.model.offering import Gate
-from agent.model.problems import NodeError, Problem
+from agent.model.problems import NodeError, Problem, errors
 from agent.model.record import Record
 from agent.model.steps import (
     EndStray,
@@ -54,7 +54,7 @@ class Actions:
 
     @property
     def _daemons(self) -> Daemons:
-        return self.node.daemons(self.layout.placement)
+        return self.node.daemons(self.layout.placement, self.seen.facts.driver_version)
 
     def withdraw(self, steps: Sequence[Withdraw]) -> None:
         (step,) = steps
@@ -76,6 +76,9 @@ class Actions:
 
     def set_modes(self, steps: Sequence[SetComputeMode]) -> None:
         self.node.set_modes(steps)
+        parted = {step.gpus[0] for step in steps if step.parting}
+        owed = {gpu: mode for gpu, mode in self.record.found_modes.items() if gpu not in parted}
+        self.record = replace(self.record, found_modes=owed)
 
     def start_daemons(self, steps: Sequence[StartDaemon]) -> None:
         specs = [step.spec for step in steps]
@@ -107,7 +110,10 @@ class Actions:
         (step,) = steps
         stock.publish(step.path, step.config)
         pipe_dirs = [spec.pipe_dir for spec in self.layout.daemons]
-        self.warnings += stock.reload(step.path, self.node.settings.kubelet_dir, pipe_dirs)
+        problems = stock.reload(step.path, self.node.settings.kubelet_dir, pipe_dirs)
+        for failure in errors(problems):
+            raise NodeError(failure.code, failure.message, failure.fix)
+        self.warnings += problems
         if published := self.record.published:
             self.record = replace(self.record, published=replace(published, loaded=digest(step.config)))
 

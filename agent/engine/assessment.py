@@ -40,7 +40,7 @@ class Wish(Value, frozen=True):
         return cls(request, settings.placement, policy)
 
     def given_up(self, *problems: Problem) -> "Wish":
-        request = Request(self.request.name, None, self.request.problems + problems)
+        request = Request(self.request.name, None, tuple(dict.fromkeys(self.request.problems + problems)))
         return replace(self, request=request, reset=False)
 
 
@@ -66,6 +66,11 @@ class Assessment:
     def is_change(self) -> bool:
         return self.wanted is not None and self.wanted.layout != self.in_force
 
+    @property
+    def decided(self) -> Wish:
+        """The wish to assess again under last-good's options, where what refused it may not show."""
+        return self.wish if self.wanted else self.wish.given_up(*errors(self.problems))
+
     @cached_property
     def plan(self) -> Plan:
         """The way to `goal`."""
@@ -89,14 +94,27 @@ class Assessment:
 
 
 def assess(wish: Wish, facts: Facts) -> Assessment:
+    seen = _assess(wish, facts)
+    if wish.reset or wish.policy.force or not (seen.upkeep.latecomers and seen.upkeep.awaited):
+        return seen
+    # A GPU that cannot join in yet stays out, so that its return costs the others nothing.
+    reason = "it is back, and can be shared once the GPUs that this disturbs are idle"
+    late = seen.upkeep.latecomers
+    gpus = (
+        replace(gpu, trouble="lost", reason=reason) if gpu.card.uuid in late else gpu for gpu in facts.gpus
+    )
+    return _assess(wish, replace(facts, gpus=tuple(gpus)))
+
+
+def _assess(wish: Wish, facts: Facts) -> Assessment:
     problems = list(wish.request.problems)
-    if facts.driver_problem or not facts.gpus:
+    if not facts.gpus or (facts.driver_problem and not wish.reset):
         return Assessment(wish, facts, None, None, tuple(problems))
     kept: Goal | None = Goal(None, Layout(wish.placement))
     if last_good := facts.record.last_good:
         kept = _fit(restore(last_good.name, last_good.content), last_good.placement, facts, problems)
     wanted = Goal(None, Layout(wish.placement)) if wish.reset else None
-    if profile := wish.request.profile:
+    if (profile := wish.request.profile) and not all(gpu.trouble for gpu in facts.gpus):
         wanted = _fit(profile, wish.placement, facts, problems)
     if wanted and profile and not (kept and kept.layout == wanted.layout):
         obstacles = [replace(problem, profile=profile.name) for problem in _preflight(wanted.layout, facts)]
@@ -119,6 +137,8 @@ def _fit(profile: Profile, placement: Placement, facts: Facts, problems: list[Pr
 def _preflight(layout: Layout, facts: Facts) -> list[Problem]:
     """What would make a change fail halfway."""
     problems = [facts.mps_problem] if layout.daemons and facts.mps_problem else []
+    if layout.placement.plugin is Plugin.STOCK and facts.config_problem:
+        problems.append(facts.config_problem)
     if facts.record.mps_root not in (None, layout.placement.mps_root):
         message = f"this node's --mps-root is {facts.record.mps_root}, where pods and jobs look for it"
         problems.append(Problem("error", "mps-root-changed", message, "run `agent reset` before moving it"))

@@ -18,6 +18,7 @@ from agent.model.steps import (
 )
 from agent.model.value import replace
 from agent.node import files, premises, shares, stock
+from agent.planning import needed_mode
 
 
 def claimed(record: Record, steps: Sequence[Step], placement: Placement, facts: Facts) -> Record:
@@ -25,6 +26,8 @@ def claimed(record: Record, steps: Sequence[Step], placement: Placement, facts: 
     starts = [step.spec for step in steps if isinstance(step, StartDaemon)]
     relimited = {step.spec.pipe_dir for step in steps if isinstance(step, SetLimits)}
     shared = {gpu for step in steps if isinstance(step, SetComputeMode | StartDaemon) for gpu in step.gpus}
+    for layout in (step.marker.layout for step in steps if isinstance(step, WriteMarker)):
+        shared |= {gpu.card.uuid for gpu in layout.gpus if needed_mode(layout, gpu.card.uuid)}
     found_modes = {
         gpu.card.uuid: gpu.compute_mode
         for gpu in facts.gpus
@@ -64,18 +67,28 @@ def settled(seen: Assessment, goal: Goal) -> Record:
         receipts={key: receipt for key, receipt in record.receipts.items() if key in in_use},
         offered=record.offered if goal.profile and goal.layout.placement.plugin is Plugin.BUILTIN else None,
     )
-    if goal.profile:
-        cards = tuple(gpu.card for gpu in facts.gpus)
-        last_good = LastGood(goal.profile.name, goal.profile.content, goal.layout.placement, cards)
-        return replace(record, last_good=last_good)
     # What could not be put back stays owed: the modes of a lost GPU, or all under --keep-compute-mode.
-    restored = set() if goal.layout.placement.keep_compute_mode else seen.plan.intact
+    unshared = {gpu for gpu in seen.plan.intact if not needed_mode(goal.layout, gpu)}
+    restored = set() if goal.layout.placement.keep_compute_mode else unshared
+    # Under a profile, persistence mode may be all that holds the mode that was found.
+    restored -= {gpu.card.uuid for gpu in facts.gpus if gpu.persistent} & set(record.made_persistent)
     return replace(
         record,
-        last_good=None,
-        mps_root=None,
+        last_good=_last_good(seen, goal),
+        mps_root=record.mps_root if goal.profile else None,
         found_modes={gpu: mode for gpu, mode in record.found_modes.items() if gpu not in restored},
         made_persistent=tuple(gpu for gpu in record.made_persistent if gpu not in restored),
+    )
+
+
+def _last_good(seen: Assessment, goal: Goal) -> LastGood | None:
+    if not goal.profile:
+        return None
+    before = seen.facts.record.last_good
+    verified = seen.plan.intact.union(before.verified if before and not seen.is_change else ())
+    cards = tuple(gpu.card for gpu in seen.facts.gpus)
+    return LastGood(
+        goal.profile.name, goal.profile.content, goal.layout.placement, cards, tuple(sorted(verified))
     )
 
 
@@ -83,6 +96,8 @@ def _paths(steps: Sequence[Step], placement: Placement) -> Iterator[Path]:
     for step in steps:
         if isinstance(step, StartDaemon):
             yield from premises.directories(placement, step.spec)
+            if Path(step.spec.pipe_dir).exists():  # The directory will stay, and the daemon's files must not.
+                yield from (Path(step.spec.pipe_dir, name) for name in premises.PIPE_FILES)
         elif isinstance(step, WriteMarker):
             yield shares.lock_file(placement) if placement.plugin is Plugin.NONE else Path(placement.mps_root)
         elif isinstance(step, PublishConfig):

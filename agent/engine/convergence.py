@@ -86,7 +86,7 @@ class Pass:
             if not seen.goal or seen.plan.held_back:
                 return seen
             if self.facts.placement != seen.goal.layout.placement:
-                self.facts = self._observer.look(seen.goal.layout.placement, self.record)
+                self.facts, wish = self._observer.look(seen.goal.layout.placement, self.record), seen.decided
                 continue
             phase, steps = self._next(seen)
             if not steps:
@@ -155,6 +155,8 @@ class Pass:
             return seen
         before = self.record
         self.save(claims.settled(seen, goal))
+        if before.last_good and not self.record.last_good:
+            self._look()  # With last-good goes the memory of any GPU that has vanished.
         return seen if self.record == before else self.assess(seen.wish)
 
     def _look(self) -> None:

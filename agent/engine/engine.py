@@ -38,7 +38,7 @@ class Manner:
 
     command: str = "apply"
     upkeep: bool = False
-    """Repair last-good while a change is blocked. Otherwise a blocked pass changes nothing at all."""
+    """Repair last-good while a change is blocked. Otherwise a blocked pass takes no step."""
     cordon: bool = False
     """While a change is blocked, offer no free share of the GPUs that it will touch."""
     hands_off: bool = False
@@ -59,24 +59,20 @@ class Engine:
 
     def preview(self, wish: Wish) -> Assessment:
         """Takes no lock and writes nothing."""
-        return assess(wish, self.facts(wish.placement))
+        seen = assess(wish, self.facts(wish.placement))
+        placement = seen.goal.layout.placement if seen.goal else wish.placement
+        return seen if placement == wish.placement else assess(seen.decided, self.facts(placement))
 
     def remembered(self, wish: Wish) -> Wish | None:
         """What the last pass was asked for."""
         record = self.store.load()
-        if stored := record.request:
-            usable = stored.name and stored.content and not stored.errors
-            profile = (
-                restore(stored.name, stored.content) if usable and stored.name and stored.content else None
-            )
-            return replace(
-                wish, request=Request(stored.name, profile, stored.errors), placement=stored.placement
-            )
-        if good := record.last_good:
-            return replace(
-                wish, request=Request(good.name, restore(good.name, good.content)), placement=good.placement
-            )
-        return None
+        stored = record.request or record.last_good
+        if not stored:
+            return None
+        failures = record.request.errors if record.request else ()
+        profile = restore(stored.name, stored.content) if stored.name and stored.content else None
+        request = Request(stored.name, None if failures else profile, failures)
+        return replace(wish, request=request, placement=stored.placement)
 
     def apply(self, wish: Wish, manner: Manner) -> Outcome:
         try:
@@ -102,8 +98,9 @@ class Engine:
             self.store.save(work.record)
         seen = work.assess(wish) if manner.hands_off else work.converge(wish, upkeep=manner.upkeep)
         untouched = seen.plan.held_back and not work.taken and not manner.upkeep
-        if not untouched:
+        if not untouched or any(isinstance(step, GpuStep) for step in seen.upkeep.steps):
             seen = self._uphold(work, seen, manner)
+        if not untouched:
             self._conclude(work, seen, manner)
         if manner.hands_off:
             return Outcome(reports.describe(seen), seen)
@@ -111,7 +108,7 @@ class Engine:
         if work.record != stored or work.taken:
             self.store.save_spare(work.record)
             history.append(self.store.directory, manner.command, report)
-        if wish.reset and work.record == Record():
+        if wish.reset and work.record == self.store.blank:
             self.store.clear()
         return Outcome(report, seen, work.failure)
 
@@ -172,7 +169,7 @@ class Engine:
         found = marker.read(placement)
         if not marker.doubt(found, placement, self.observer.node.system.boot_id()):
             return True
-        if found:
+        if found and found.simulated == self.observer.node.simulated:
             with suppress(OSError):
                 marker.remove(placement)
             if self.observer.gate:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from agent.engine.assessment import Wish, assess
 from agent.model.facts import Facts, Holder
 from agent.model.offering import Gate, Kubelet
-from agent.model.problems import NodeError
+from agent.model.problems import NodeError, UsageError
 from agent.model.profile import Request
 from agent.model.record import Record
 from agent.model.settings import Placement, Plugin
@@ -22,6 +22,9 @@ class Observer:
 
     def look(self, placement: Placement, record: Record) -> Facts:
         facts = self.node.observe(placement, record)
+        if facts.simulated and facts.marker and not facts.marker.simulated:
+            message = f"{placement.mps_root} belongs to the real node, which a simulation must not touch"
+            raise UsageError("not-simulated", message, "unset --mps-root and its variable")
         facts = replace(facts, holders=_exec_holders(facts))
         plugins = {placement.plugin, *([record.last_good.placement.plugin] if record.last_good else [])}
         if plugins == {Plugin.NONE} or not facts.gpus:

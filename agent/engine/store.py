@@ -32,7 +32,8 @@ class _Pause(Value, frozen=True):
 
 
 class Store:
-    def __init__(self, directory: str) -> None:
+    def __init__(self, directory: str, *, simulated: bool = False) -> None:
+        self.blank = Record(simulated=simulated)
         self.directory = Path(directory)
         self.pause_file = self.directory / "pause.json"
         self._file = self.directory / "state.json"
@@ -75,7 +76,7 @@ class Store:
         try:
             return self._decode(self._file)
         except (FileNotFoundError, NotADirectoryError):
-            return Record()
+            return self.blank
         except PermissionError as failure:
             raise StateError("state-unreadable", f"cannot read {self._file}", "run as root") from failure
         except (OSError, ValueError) as damage:
@@ -128,6 +129,10 @@ class Store:
                 "state-too-new", message, "use the newer agent; to go back, `agent reset` with it"
             )
         record = msgspec.json.decode(content, type=Record)
+        if record.simulated != self.blank.simulated:
+            kinds = "a simulated node, not of this real one", "the real node, which --sim must not touch"
+            message = f"{file} is the state of {kinds[self.blank.simulated]}"
+            raise StateError("state-of-another-node", message, "give each its own --state-dir")
         for stored in (record.last_good, record.request):
             try:
                 if stored and stored.content is not None:

@@ -51,6 +51,8 @@ class Daemon(Value, frozen=True):
     shm: str | None = None
     """The agent's tmpfs, if that is its `/dev/shm`."""
     started_by_agent: bool = False
+    driver_version: str | None = None
+    """The driver at its start, if the agent started it."""
     inspected: bool = True
     """False if its environment cannot be read, as without root."""
     limits: Limits | None = None
@@ -134,6 +136,8 @@ class Facts(Value, frozen=True, kw_only=True):
     """Its content, if that can be read."""
     published: str | None = None
     """The digest of the stock plugin's config file as it is now."""
+    config_problem: Problem | None = None
+    """Why that file could not be replaced."""
     holders: tuple[Holder, ...] = ()
     holders_problem: Problem | None = None
     """Why the pods that hold shares could not be listed."""

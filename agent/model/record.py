@@ -19,6 +19,8 @@ class LastGood(Value, frozen=True):
     placement: Placement
     cards: tuple[Card, ...]
     """The GPUs of that time, so that a lost one keeps its index."""
+    verified: tuple[str, ...]
+    """The GPUs on which it has been in force. Applying it to any other needs consent."""
 
 
 class LastRequest(Value, frozen=True):
@@ -50,6 +52,8 @@ class Published(Value, frozen=True):
     found_text: bytes | None = None
     found_link: str | None = None
     """With `foundText`, what was there before; both are null if nothing was."""
+    found_access: tuple[int, int, int] | None = None
+    """The mode, uid and gid of `foundText`."""
     loaded: str | None = None
     """The digest of the config that the plugin last loaded; null while a reload is owed."""
 
@@ -67,6 +71,7 @@ class Record(Value, frozen=True):
     """The agent's stored state. Every claim is written before the change that it covers."""
 
     format_version: int = FORMAT_VERSION
+    simulated: bool = False
     last_good: LastGood | None = None
     request: LastRequest | None = None
     mps_root: str | None = None

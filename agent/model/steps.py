@@ -44,7 +44,7 @@ class SetComputeMode(Change, frozen=True, kw_only=True):
     persistent: bool | None
     """None leaves persistence mode as it is."""
     parting: bool
-    """The GPU is then no longer the agent's to look after."""
+    """The mode is given back as it was found, and may lapse again as it would have then."""
 
 
 class StartDaemon(Change, frozen=True, kw_only=True):

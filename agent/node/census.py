@@ -21,6 +21,7 @@ from agent.node.mps import Mps
 
 # Set in the environment of the daemons that the agent starts, which their servers inherit.
 OWNER_VARIABLE, SHM_VARIABLE = "GPU_SHARING_DAEMON_OF", "GPU_SHARING_DAEMON_SHM"
+DRIVER_VARIABLE = "GPU_SHARING_DAEMON_DRIVER"
 MOST_CALLS = 16
 
 
@@ -103,6 +104,7 @@ class Counter:
             multi_user="-multiuser-server" in processes.arguments(process.pid),
             shm=shm if has_shm and (SHM_VARIABLE in env or OWNER_VARIABLE not in env) else None,
             started_by_agent=OWNER_VARIABLE in env,
+            driver_version=env.get(DRIVER_VARIABLE) or None,
         )
 
     def _question(self, daemon: Daemon, gpu_count: int, running: list[Running]) -> Daemon | None:

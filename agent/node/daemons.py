@@ -12,7 +12,7 @@ from agent.model.problems import NodeError
 from agent.model.record import Receipt
 from agent.model.settings import Placement
 from agent.node import premises, processes
-from agent.node.census import OWNER_VARIABLE, SHM_VARIABLE, lock_owner
+from agent.node.census import DRIVER_VARIABLE, OWNER_VARIABLE, SHM_VARIABLE, lock_owner
 from agent.node.control import SilenceError
 from agent.node.driver import Driver
 from agent.node.launch import Launch, launch, launch_through
@@ -28,6 +28,7 @@ class Daemons:
     host: str | None
     shm_size: int | None
     simulated: bool
+    driver_version: str | None = None
 
     def prepare(self, specs: Sequence[DaemonSpec]) -> None:
         if problem := self.driver.mps_problem():
@@ -86,6 +87,7 @@ class Daemons:
             "PATH": f"{Path(self.driver.server or '/').parent}:/usr/sbin:/usr/bin:/sbin:/bin",
             "LD_LIBRARY_PATH": str(premises.library_dir(self.placement)),
             OWNER_VARIABLE: self.placement.mps_root,
+            DRIVER_VARIABLE: self.driver_version or "",
         } | ({SHM_VARIABLE: spec.shm} if spec.shm else {})
         argv = (str(self.driver.control), "-d", *["-multiuser-server"] * spec.multi_user)
         return Launch(argv, env, None if self.simulated else spec.shm)

@@ -63,11 +63,13 @@ class Node:
             marked=os.path.lexists(placement_now.marker),
             marker=marker.read(placement_now),
             published=stock.published_digest(config) if config else None,
+            config_problem=stock.obstacle(config) if config else None,
             record=record,
         )
 
-    def daemons(self, placement: Placement) -> Daemons:
-        return Daemons(self.driver, placement, self.settings.mps_host, self.settings.shm_size, self.simulated)
+    def daemons(self, placement: Placement, driver_version: str | None = None) -> Daemons:
+        host, shm_size = self.settings.mps_host, self.settings.shm_size
+        return Daemons(self.driver, placement, host, shm_size, self.simulated, driver_version)
 
     def set_modes(self, steps: Sequence[SetComputeMode]) -> None:
         if not self.driver.nvml:

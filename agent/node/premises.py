@@ -17,7 +17,7 @@ from agent.node.driver import is_own_library
 LOGS = ("control.log", "server.log")
 LONGEST_LOG = 1 << 20
 _SOCKETS = ("control", "control_privileged")
-_PIPE_FILES = (*_SOCKETS, "control_lock", "log", "nvidia-cuda-mps-control.pid")
+PIPE_FILES = (*_SOCKETS, "control_lock", "log", "nvidia-cuda-mps-control.pid")
 _SELINUX_LABEL = b"system_u:object_r:container_file_t:s0"
 
 
@@ -43,7 +43,7 @@ def prepare(placement: Placement, spec: DaemonSpec) -> None:
     for directory in (pipe_dir, logs, library_dir(placement)):
         _refuse(open_to_all(directory))
     for entry in (*pipe_dir.iterdir(), *logs.iterdir()):
-        if entry.name in (*_PIPE_FILES, *LOGS) and _is_planted(entry):
+        if entry.name in (*PIPE_FILES, *LOGS) and _is_planted(entry):
             entry.unlink()
     _label(spec.pipe_dir)
 
@@ -151,7 +151,8 @@ def unmount_shm(mounted: str | None) -> None:
 def remove(made: Iterable[str]) -> None:
     """What somebody else has put in these directories stays, and so do they then."""
     for path in map(Path, sorted(made, reverse=True)):
-        if files.distrust(path) or daemon_pid(str(path)) is not None:
+        in_use = any(daemon_pid(str(place)) is not None for place in (path, path.parent))
+        if in_use or files.distrust(path):
             continue
         if not path.is_dir():
             path.unlink(missing_ok=True)
@@ -161,7 +162,7 @@ def remove(made: Iterable[str]) -> None:
             if (
                 link
                 or entry.name == ".ready.new"
-                or (entry.name in (*_PIPE_FILES, *LOGS) and not entry.is_dir())
+                or (entry.name in (*PIPE_FILES, *LOGS) and not entry.is_dir())
             ):
                 entry.unlink()
         with suppress(OSError):

@@ -49,11 +49,16 @@ def identify(pid: int) -> Process | None:
     ended, started = status
     try:
         process = psutil.Process(pid)
-        return None if ended else Process(pid, started, process.name(), process.uids().real)
+        return None if ended else Process(pid, started, _text(process.name()), process.uids().real)
     except psutil.NoSuchProcess:
         return None
     except psutil.AccessDenied:
         return Process(pid, started)
+
+
+def _text(raw: str) -> str:
+    """Fit for JSON. The kernel cuts a name at 15 bytes, also in the middle of a character."""
+    return os.fsencode(raw).decode(errors="replace")
 
 
 def is_alive(process: Process) -> bool:
@@ -86,7 +91,7 @@ def arguments(pid: int) -> list[str]:
 
 def environment(pid: int) -> dict[str, str] | None:
     try:
-        return psutil.Process(pid).environ()
+        return {name: _text(value) for name, value in psutil.Process(pid).environ().items()}
     except (psutil.Error, OSError):
         return None
 

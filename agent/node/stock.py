@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import stat
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any
 import yaml
 
 from agent.model.hardware import Process
-from agent.model.problems import Problem, warning
+from agent.model.problems import Problem, error, warning
 from agent.model.record import Published
 from agent.model.value import digest
 from agent.node import files, processes
@@ -43,7 +44,27 @@ def as_found(path: str) -> Published:
     files.require_trust(file.parent)
     if file.is_symlink():
         return Published(path, found_link=str(file.readlink()))
-    return Published(path, files.read(file, _LARGEST_CONFIG) if file.exists() else None)
+    if not file.exists():
+        return Published(path)
+    status = file.stat()
+    access = stat.S_IMODE(status.st_mode), status.st_uid, status.st_gid
+    return Published(path, files.read(file, _LARGEST_CONFIG), found_access=access)
+
+
+def obstacle(path: str) -> Problem | None:
+    """What would keep `publish` from working, known before anything is disturbed for it."""
+    file = Path(path)
+    with suppress(PermissionError):
+        nearest = next(parent for parent in file.parents if parent.exists())
+        reasons = {
+            "it is a directory": file.is_dir() and not file.is_symlink(),
+            f"{nearest} is not a directory": not nearest.is_dir(),
+            f"{nearest} is read-only": os.statvfs(nearest).f_flag & os.ST_RDONLY,
+        }
+        for reason in filter(reasons.get, reasons):
+            fix = "name a file in a writable directory that the plugin also mounts"
+            return error("plugin-config-unusable", f"--plugin-config {path} cannot be written: {reason}", fix)
+    return files.distrust(file.parent)
 
 
 def publish(path: str, config: dict[str, Any]) -> None:
@@ -61,6 +82,11 @@ def restore(found: Published, kubelet_dir: str) -> list[Problem]:
     files.require_trust(path.parent)
     if found.found_text is not None:
         files.write(path, found.found_text)
+        if found.found_access:
+            mode, uid, gid = found.found_access
+            with os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)) as file:
+                os.fchown(file.fileno(), uid, gid)
+                os.fchmod(file.fileno(), mode & 0o777)
     elif found.found_link:
         files.draft_of(path).unlink(missing_ok=True)
         files.draft_of(path).symlink_to(found.found_link)
@@ -80,15 +106,23 @@ def reload(path: str, kubelet_dir: str, pipe_dirs: Collection[str]) -> list[Prob
         return []
     sockets = Path(kubelet_dir, "device-plugins")
     before = _sockets(sockets)
+
+    def ended() -> bool:
+        return not all(map(processes.is_alive, plugins))
+
     with ExitStack() as quiet:
         # Its one probe of the daemon would lose to a query of ours, and it retries only after 30 s.
         for pipe_dir in pipe_dirs:
             quiet.enter_context(turn(pipe_dir))
         for plugin in plugins:
             processes.send(plugin, signal.SIGHUP)
-        if processes.wait_for(lambda: _sockets(sockets) - before, CONFIRM_SECONDS if before else 1):
-            return []
-    message = f"{', '.join(map(str, plugins))} was signalled, and made no new socket in {sockets}"
+        processes.wait_for(lambda: _sockets(sockets) - before or ended(), CONFIRM_SECONDS if before else 1)
+    names = ", ".join(map(str, plugins))
+    if ended():
+        return [error("plugin-exited", f"{names} exited on reading {path}", "its log says what it refused")]
+    if _sockets(sockets) - before:
+        return []
+    message = f"{names} was signalled, and made no new socket in {sockets}"
     return [warning("reload-unconfirmed", message, "read the plugin's log, and check --kubelet-dir")]
 
 

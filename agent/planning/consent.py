@@ -9,6 +9,7 @@ from agent.model.problems import Problem
 from agent.model.steps import GpuStep, StopDaemon
 from agent.model.value import Value, replace
 from agent.planning import obstacles
+from agent.planning.daemons import lost_gpus
 from agent.planning.offers import delisted
 from agent.planning.usage import Usage, survey
 
@@ -39,7 +40,7 @@ def conflicts(
     disrupted = {gpu for step in changes if step.disruptive for gpu in step.gpus}
     disrupted |= {g.card.uuid for g in facts.gpus if g.trouble == "unreadable" and g.card.uuid in changing}
     stopping = {gpu for step in changes if isinstance(step, StopDaemon) for gpu in step.gpus}
-    under_mps = {gpu for spec in layout.daemons for gpu in spec.gpus}
+    under_mps = {gpu for spec in layout.daemons for gpu in spec.gpus} - lost_gpus(facts)
     losers = delisted(layout, in_force, facts)
     everyone = survey(facts, ())
     strays = {stray.process.pid for stray in facts.strays}

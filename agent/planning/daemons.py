@@ -31,7 +31,16 @@ def fits(daemon: Daemon, spec: DaemonSpec, facts: Facts) -> bool:
         daemon.devices is None and len(set(spec.limits.memory_mib)) == 1
     )
     shm_holds = daemon.shm == spec.shm or not daemon.started_by_agent
-    return ordinals_hold and shm_holds and daemon.multi_user == spec.multi_user
+    # A daemon holds no GPU, so it outlives a driver upgrade, with the old driver's libraries on its path.
+    same_driver = daemon.driver_version in (None, facts.driver_version)
+    return ordinals_hold and shm_holds and same_driver and daemon.multi_user == spec.multi_user
+
+
+def left_out(layout: Layout, facts: Facts) -> set[str]:
+    """The GPUs that were lost when their daemon was started."""
+    running = ((spec, facts.daemon_in(spec.pipe_dir)) for spec in layout.daemons)
+    receipts = ((spec, facts.receipt_of(daemon)) for spec, daemon in running if daemon)
+    return {gpu for spec, receipt in receipts if receipt for gpu in spec.gpus if gpu not in receipt.gpus}
 
 
 def stop_steps(layout: Layout, facts: Facts, force: bool) -> Iterator[StopDaemon]:

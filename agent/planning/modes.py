@@ -44,7 +44,7 @@ def mode_steps(layout: Layout, facts: Facts, changing: Collection[str]) -> Itera
                 disruptive=mode != gpu.compute_mode and uuid in changing,
                 mode=mode,
                 persistent=persistent,
-                parting=not layout.gpus,
+                parting=not layout.gpus and mode != ComputeMode.DEFAULT,
             )
 
 

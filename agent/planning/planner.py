@@ -41,6 +41,8 @@ class Plan(Value, frozen=True):
     """The GPUs whose users are in the way."""
     holders: tuple[Holder, ...] = ()
     """Those users that hold a share."""
+    latecomers: frozenset[str] = frozenset()
+    """The GPUs that work now, and were away when the layout was put in force on the others."""
     intact: frozenset[str] = frozenset()
     """The GPUs that already have their part of the layout."""
     verified: frozenset[str] = frozenset()
@@ -50,7 +52,9 @@ class Plan(Value, frozen=True):
 def plan(layout: Layout, in_force: Layout, facts: Facts, policy: Policy) -> Plan:
     """The way from `facts` to `layout`. `in_force` is last-good's layout, or an empty one."""
     uuids = [gpu.card.uuid for gpu in facts.gpus]
-    changing = {uuid for uuid in uuids if _duty(layout, uuid) != _duty(in_force, uuid)}
+    working = {gpu.card.uuid for gpu in facts.gpus if not gpu.trouble}
+    untried = working - set(facts.record.last_good.verified) if facts.record.last_good else set()
+    changing = untried | {uuid for uuid in uuids if _duty(layout, uuid) != _duty(in_force, uuid)}
     changes = _gpu_steps(layout, facts, changing, policy.force)
     found = conflicts(layout, in_force, facts, policy, changes, changing)
     owners = tuple(obstacles.other_owners(layout, facts))
@@ -62,14 +66,16 @@ def plan(layout: Layout, in_force: Layout, facts: Facts, policy: Policy) -> Plan
         if any(d.pipe_dir == spec.pipe_dir for d in silent) and not daemons.is_verified(spec, facts)
         for gpu in spec.gpus
     }
-    intact = set(uuids) - _gpus(changes) - unproven - set(offers.marker_for(layout, facts).withheld)
+    vouched = set(uuids) - set(offers.marker_for(layout, facts).withheld)
+    intact = vouched - _gpus(changes) - unproven
     hung = {gpu for daemon in silent if daemon.silence == "hung" for gpu in facts.gpus_of(daemon)}
 
     hostless = _gpus(step for step in changes if isinstance(step, StartDaemon) and facts.host_problem)
     waits = (facts.host_problem,) if facts.host_problem and hostless else ()
 
     restoring = bool(layout.gpus) and layout == in_force
-    doubted = (set(uuids) if owners else {*found.gpus, *unproven, *hostless}) if restoring else set()
+    doubted = set(uuids) if owners or not vouched else {*found.gpus, *unproven, *hostless}
+    doubted = doubted if restoring else set()
     if doubted:
         stuck = _gpus(step for step in changes if step.disruptive and found.gpus.intersection(step.gpus))
         stuck |= hostless
@@ -83,6 +89,7 @@ def plan(layout: Layout, in_force: Layout, facts: Facts, policy: Policy) -> Plan
         contested=bool(owners),
         awaited=found.gpus,
         holders=found.holders,
+        latecomers=frozenset(untried | (daemons.left_out(layout, facts) & working)),
         intact=frozenset(intact),
         verified=frozenset(() if owners else intact - found.gpus - hung),
     )
@@ -90,7 +97,7 @@ def plan(layout: Layout, in_force: Layout, facts: Facts, policy: Policy) -> Plan
 
 def _duty(layout: Layout, uuid: str) -> object:
     """All that running work can feel of a layout: the GPU's mode, its daemon and its limits."""
-    return needed_mode(layout, uuid), layout.daemon_of(uuid)
+    return not layout.placement.keep_compute_mode and needed_mode(layout, uuid), layout.daemon_of(uuid)
 
 
 def _gpus(steps: Iterable[Step]) -> set[str]:

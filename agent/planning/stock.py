@@ -36,6 +36,9 @@ def config_for(
     """A config with stock keys only. It is derived from the layout, since the plugin ignores `devices`."""
     config: dict[str, Any] = {"version": "v1"}
     config |= {key: profile.content[key] for key in ("flags", "imex") if key in profile.content}
+    if config.get("flags", {}).get("deviceDiscoveryStrategy") == "tegra":
+        message = "with deviceDiscoveryStrategy tegra the plugin would not offer the GPUs that NVML lists"
+        raise UnfitError("plugin-cannot-offer", message, "remove that flag")
     if profile.mig_strategy == "single":
         kinds = {device.instance and device.instance.profile for device, _ in cut}
         if len(kinds) > 1:

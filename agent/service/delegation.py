@@ -16,7 +16,7 @@ from agent.node.files import is_trusted
 from agent.node.launch import peer_uid
 
 NAME = "run.sock"
-_DECISIVE = ("source", "profile", "configmap", "node_name", "node_label", *Placement.__struct_fields__)
+_DECISIVE = ("sim", "source", "profile", "configmap", "node_name", "node_label", *Placement.__struct_fields__)
 
 
 STARTING = Report(state=State.BLOCKED, problems=(error("agent-starting", "`agent run` is starting"),))

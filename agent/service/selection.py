@@ -23,7 +23,10 @@ def check(settings: Settings) -> None:
         raise UsageError("bad-option", "--plugin stock has no config file to publish", fix)
     if settings.placement.plugin is Plugin.STOCK and (published := settings.placement.plugin_config):
         theirs = {Path(path).resolve() for path in (settings.source, settings.config) if path}
-        if theirs & {Path(published).parent.resolve(), Path(published).parent.resolve() / Path(published).name}:
+        if theirs & {
+            Path(published).parent.resolve(),
+            Path(published).parent.resolve() / Path(published).name,
+        }:
             fix = "keep the profiles apart from the file that the plugin reads"
             raise UsageError("bad-option", f"--plugin-config {published} would overwrite the profiles", fix)
     if settings.on_busy in ("cordon", "drain") and settings.placement.plugin is not Plugin.BUILTIN:

@@ -62,7 +62,7 @@ def test_each_broken_link_is_named_and_hides_those_after_it(node):
         advertise(node, 2)
         assert "has 2 nvidia.com/gpu, not 6 nvidia.com/gpu" in visit(node).said("not-advertised")
 
-        store = Store(node.state_dir)
+        store = Store(node.state_dir, simulated=True)
         store.save(replace(store.load(), published=replace(store.load().published, loaded=None)))
         assert visit(node)["offer"] == ("error", "config-not-loaded")
 

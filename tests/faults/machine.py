@@ -198,7 +198,11 @@ class Machine:
         self.check_last_good(name, report, calm)
         self.check_ready(report)
         if planned and planned.state is not State.BLOCKED and planned.state is not State.FAILED:
-            assert report.steps == planned.steps, f"promise 5: planned {planned.steps}, took {report.steps}"
+            # Ending an orphaned server is no longer disruptive once `force` has ended its clients.
+            steps = [
+                [replace(s, disruptive=s.disruptive or force) for s in r.steps] for r in (planned, report)
+            ]
+            assert steps[0] == steps[1], f"promise 5: planned {planned.steps}, took {report.steps}"
         if not calm and not force and report.profile.effective == name and not report.changed:
             assert {d.pid for d in daemons} <= {d.pid for d in self.sim.daemons()}, "promise 6: a restart"
         if calm and self.healthy() and not self.sim.clients() and name not in BAD:

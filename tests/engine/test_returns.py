@@ -1,0 +1,75 @@
+"""GPUs that go away and come back, and drivers that break or change."""
+
+import pytest
+
+from tests.support.nodes import SimulatedNode, kinds, mps
+
+
+def test_with_every_gpu_lost_last_good_stays_and_nothing_is_ready():
+    with SimulatedNode("1xl4") as node:
+        node.apply("halves")
+        node.sim.lose_gpu(0)
+
+        assert kinds(node.apply("quarters", exits=1)) == ["withdraw"]
+        assert node.apply("quarters", exits=1)["steps"] == []
+
+        node.sim.restore_gpu(0)
+        assert node.apply("absent", exits=5)["profile"]["effective"] == "halves"
+
+
+def test_a_profile_taken_while_a_gpu_was_away_is_not_imposed_on_its_job(simulated):
+    simulated.put(second=mps(2, devices=[1], rename="half"))
+    simulated.apply("unshared")
+    simulated.sim.add_client(1)
+    simulated.sim.lose_gpu(1)
+    simulated.apply("second", exits=5)
+    simulated.sim.restore_gpu(1)
+
+    document = simulated.apply("second", exits=5)
+
+    assert (document["steps"], document["ready"]) == ([], True)
+    assert simulated.sim.compute_modes() == ["DEFAULT"] * 2
+    simulated.sim.end_clients()
+    assert simulated.apply("second")["resources"]["nvidia.com/half"] == 2
+
+
+def test_a_gpu_that_cannot_rejoin_a_busy_daemon_costs_only_itself(simulated):
+    simulated.apply("halves")
+    simulated.sim.lose_gpu(1)
+    simulated.sim.kill_daemon()
+    daemons = simulated.apply("halves", exits=5)["daemons"]
+    simulated.sim.add_client(0, pipe_dir=simulated.pipe_dir)
+    simulated.sim.restore_gpu(1)
+
+    document = simulated.apply("halves", exits=5)
+
+    assert (document["ready"], document["resources"]) == (True, {"nvidia.com/gpu": 2})
+    assert document["daemons"][0]["pid"] == daemons[0]["pid"]
+    simulated.sim.end_clients()
+    assert simulated.apply("halves")["resources"] == {"nvidia.com/gpu": 4}
+
+
+def test_reset_forgets_a_gpu_that_is_gone_for_good(simulated):
+    simulated.apply("halves")
+    simulated.sim.lose_gpu(0, vanish=True)
+    simulated.agent("reset")
+    assert simulated.apply("halves")["resources"] == {"nvidia.com/gpu": 2}
+
+
+def test_a_forced_reset_stops_mps_under_a_broken_driver_and_the_modes_stay_owed(simulated):
+    simulated.apply("halves")
+    simulated.sim.break_driver()
+    assert simulated.agent("reset", exits=1)["daemons"]
+
+    simulated.agent("reset", "--on-busy", "force", exits=1)
+
+    assert simulated.sim.daemons() == []
+    simulated.sim.repair_driver()
+    assert kinds(simulated.agent("reset")) == ["compute-mode"] * 2
+
+
+@pytest.mark.real
+def test_a_daemon_of_an_earlier_driver_is_replaced(stand_in):
+    before = stand_in.apply("halves")["daemons"]
+    stand_in.driver._write("", driver="570.1")
+    assert stand_in.apply("halves")["daemons"][0]["pid"] != before[0]["pid"]
