@@ -83,6 +83,7 @@ class Client:
 
 def untrue_answers(node, switches):
     pipe_dir = Path(gpu_pipe_dir(Placement(mps_root=str(node.mps_root)), node.driver.uuids[0]))
+    log, lines = pipe_dir.parent / "log/control.log", {}
     node.put(wanted=profile(0))
     with StandInKubelet(node.kubelet_dir) as kubelet, ThreadPoolExecutor(1) as pool:
         agent = node.start("run", "--plugin=builtin", "--profile=wanted", "--on-busy=force")
@@ -99,10 +100,12 @@ def untrue_answers(node, switches):
                 node.put(wanted=profile(switch))
                 agent.send_signal(signal.SIGHUP)
                 until(lambda switch=switch: answered(switch), f"switch {switch}", 120, interval=0.005)
+                if switch % 10 == 0:  # The agent trims this log.
+                    lines |= dict.fromkeys(log.read_text().split("\n")[:-1])
         finally:
             client.done.set()
         allocating.result()
-    in_force = periods((pipe_dir.parent / "log/control.log").read_text())
+    in_force = periods("\n".join(lines))
     assert [state for *_, state in in_force if state] == [*map(limit, range(switches + 1))]
     untrue = [
         (asked, given)
