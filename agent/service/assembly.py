@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from typing import NoReturn
 
 from agent.model.problems import Problem, UsageError
 from agent.model.settings import Plugin, Settings
@@ -13,7 +14,7 @@ from agent.service.desk import Desk
 from agent.service.herald import Herald
 from agent.service.loop import POLL_SECONDS, Loop
 from agent.service.sentry import Sentry
-from agent.service.signals import Signals
+from agent.service.signals import Signals, leave
 from agent.service.steward import Steward, Wiring
 from agent.service.vitals import Vitals
 from agent.service.wishes import Wishes
@@ -21,7 +22,7 @@ from agent.service.wishes import Wishes
 log = logging.getLogger(__name__)
 
 
-def serve(configuration: Configuration, wiring: Wiring) -> None:
+def serve(configuration: Configuration, wiring: Wiring) -> NoReturn:
     """Until SIGTERM."""
     signals = Signals()
     logs.configure(configuration.given.log_format)
@@ -29,6 +30,7 @@ def serve(configuration: Configuration, wiring: Wiring) -> None:
         logs.configure(settings.log_format)
         with _assembled(settings, configuration, wiring, signals) as loop:
             loop.run()
+    leave()
 
 
 def _usable_settings(configuration: Configuration, wiring: Wiring, signals: Signals) -> Settings | None:

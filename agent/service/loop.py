@@ -57,6 +57,6 @@ class Loop:
         while not self.signals.stop:
             self.vitals.beat()
             left = self.steward.next_pass - time.monotonic()
-            if left <= 0 or self.sentry.alarmed() or self.wishes.changed() or self.signals.wakeup.is_set():
+            if self.sentry.alarmed() or self.wishes.changed() or self.signals.wakeup.is_set() or left <= 0:
                 return
             self.signals.wakeup.wait(min(left, POLL_SECONDS), self.sentry.descriptors)

@@ -2,11 +2,17 @@
 
 import os
 import signal
+from typing import NoReturn
 
 from agent.service.wakeup import Wakeup
 
 STOP_SECONDS = 2.0
 """How long a pass may go on after SIGTERM. It is safe to cut one short, since the next start finishes it."""
+
+
+def leave() -> NoReturn:
+    """An ordinary exit gives the signals back first, and the alarm could then make it look like a crash."""
+    os._exit(0)
 
 
 class Signals:
@@ -17,7 +23,7 @@ class Signals:
         self.stop = False
         self._hangup = False
         signal.set_wakeup_fd(self.wakeup.descriptor, warn_on_full_buffer=False)
-        signal.signal(signal.SIGALRM, lambda *_: os._exit(0))
+        signal.signal(signal.SIGALRM, lambda *_: leave())
         signal.signal(signal.SIGTERM, self._on_stop)
         signal.signal(signal.SIGINT, self._on_stop)
         signal.signal(signal.SIGHUP, self._on_hangup)
