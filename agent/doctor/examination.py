@@ -12,6 +12,7 @@ from agent.doctor.findings import (
     Findings,
     Skipped,
     Unknown,
+    as_text,
     judged,
     out_of_sight,
     problems_in,
@@ -83,4 +84,5 @@ def _run(name: str, check: Callable[[Case], Findings], case: Case) -> list[Findi
 def _with_fix(problem: Problem) -> Problem:
     """Those that come from the loader or the planner may say only what is wrong."""
     general = "correct that in the file" if problem.source else "change the profile, unless that is meant"
-    return replace(problem, fix=problem.fix or _FIXES.get(problem.code, general))
+    fix = problem.fix or _FIXES.get(problem.code, general)
+    return replace(problem, message=as_text(problem.message), fix=as_text(fix))

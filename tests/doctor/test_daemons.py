@@ -167,9 +167,12 @@ def test_a_server_that_cannot_start_is_an_error_until_one_does(node):
 
 def test_a_daemon_that_was_started_with_a_bare_environment_finds_neither_server_nor_libcuda(node):
     node.sim.kill_daemon()
-    start_by_hand(node, node.pipe_dir, PATH="/nowhere", CUDA_MPS_LOG_DIRECTORY=str(node.mps_root / "log"))
+    start_by_hand(node, node.pipe_dir, PATH="/caf\udce9", CUDA_MPS_LOG_DIRECTORY=str(node.mps_root / "log"))
 
-    assert visit(node)["servers"] == ("error", "server-not-found", "libcuda-not-found")
+    seen = visit(node)
+
+    assert seen["servers"] == ("error", "server-not-found", "libcuda-not-found")
+    assert "on its PATH, /caf" in seen.said("server-not-found")
 
 
 def test_a_log_that_is_gone_does_not_pass_for_a_clean_one(node):
