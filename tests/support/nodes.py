@@ -2,12 +2,15 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import jsonschema
+import psutil
 import yaml
 
 from agent.model.schemas import schema
@@ -41,6 +44,17 @@ def snapshot(folder):
     return {path: path.is_dir() or path.lstat().st_ctime_ns for path in paths}
 
 
+def _kill_with_children(process):
+    """A child that outlived the agent would write to the folder while that is being removed."""
+    process.send_signal(signal.SIGSTOP)
+    children = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
+    for child in children:
+        with suppress(psutil.NoSuchProcess):
+            child.kill()
+    process.kill()
+    process.wait()
+
+
 class _Node:
     """Its options are in `env`. Its source is a directory with `halves`, `quarters` and `sliced`."""
 
@@ -66,8 +80,7 @@ class _Node:
 
     def __exit__(self, *_):
         for process in self._started:
-            process.kill()
-            process.wait()
+            _kill_with_children(process)
         self._destroy()
         self._scratch.cleanup()
 
