@@ -10,6 +10,7 @@ if [ "$1" != --inside ]; then
   export PATH=$project/.cache/ansible/venv/bin:$PATH
   scratch=$(mktemp -d /var/tmp/molecule.XXXXXX)
   leaf=$(mktemp -d "$(findmnt -nt cgroup2 -o TARGET | head -n 1)$(sed -n 's/^0:://p' /proc/self/cgroup)/molecule.XXXXXX")
+  # shellcheck disable=SC2329  # the trap calls it
   clean() {
     kill -KILL "$box" 2>/dev/null || true
     for _ in $(seq 600); do grep -q 'populated 1' "$leaf/cgroup.events" || break; sleep 0.1; done

@@ -11,7 +11,7 @@ driver:
     ansible_connection_options:
       ansible_connection: ssh
       ansible_user: root
-      ansible_ssh_executable: ${MOLECULE_SCENARIO_DIRECTORY}/podman-as-ssh
+      ansible_ssh_executable: ${MOLECULE_SCENARIO_DIRECTORY}/ssh
       ansible_ssh_transfer_method: piped
       ansible_pipelining: "true"
       ansible_python_interpreter: /usr/bin/python3
@@ -21,6 +21,9 @@ platforms:
   - {name: no-gpu, groups: [gpu]}
 provisioner:
   name: ansible
+  config_options:
+    defaults:
+      internal_poll_interval: 0.01  # At its default the controller spins, on cores that the hosts need.
   inventory:
     group_vars:
       all:

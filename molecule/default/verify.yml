@@ -6,7 +6,7 @@
   tasks:
     - name: Run the checks
       ansible.builtin.command:
-        argv: [.venv/bin/pytest, -v, --exitfirst, --durations=0, --tb=short, tests/ansible/scenario.py]
+        argv: [.venv/bin/pytest, -v, --exitfirst, --durations=8, --tb=short, tests/ansible/scenario.py]
         chdir: "{{ project }}"
       register: checks
       changed_when: false

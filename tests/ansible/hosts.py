@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import shlex
 import shutil
 import subprocess
 import sys
@@ -91,16 +92,11 @@ class Host:
         return self.run("systemctl", "is-system-running", "--wait", check=False).stdout in states
 
     def command(self, *words, user="root"):
+        becoming = ["setpriv", f"--reuid={user}", "--regid=nogroup", "--clear-groups"] * (user != "root")
         return [
-            "podman",
-            "exec",
-            "--interactive",
-            "--user",
-            user,
-            "--workdir",
-            "/",
+            PROJECT / "molecule/default/ssh",
             self.name,
-            *map(str, words),
+            shlex.join(["exec", *becoming, *map(str, words)]),
         ]
 
     def run(self, *words, check=True, user="root", text=""):
@@ -130,6 +126,8 @@ class Host:
         cgroup.mkdir(exist_ok=True)
         script = 'echo $$ >"$0/cgroup.procs" && exec podman start "$1"'
         subprocess.run(["sh", "-c", script, cgroup, self.name], check=True)
+        pid = subprocess.check_output(["podman", "inspect", "--format", "{{.State.Pid}}", self.name])
+        (self._folder / "init.pid").write_bytes(pid)
 
 
 def hosts():

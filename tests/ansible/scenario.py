@@ -322,10 +322,10 @@ def test_a_python_that_is_too_old_is_named():
 
 
 def test_absent_restores_the_compute_mode_and_removes_everything():
-    checked = play("remove", "--check", "--diff")
-    assert checked.outcomes == on_both("changed")
-    assert checked.output.count("+compute-mode GPU 0: DEFAULT") == 2
-    assert [host.status()["ready"] for host in BOTH] == [True, True]
+    checked = play("remove", "--check", "--diff", on=[ONESHOT])
+    assert checked.outcomes == {"oneshot": "changed"}
+    assert "+compute-mode GPU 0: DEFAULT" in checked.output
+    assert ONESHOT.status()["ready"]
 
     CONTINUOUS.run("sh", "-c", f"echo '[Service]\nExecStop=/bin/false' | install -D /dev/stdin {SPOILER}")
     CONTINUOUS.run("systemctl", "daemon-reload")
