@@ -32,7 +32,7 @@ def barriers(root: Path, path: str, access: int, top: str | None = None) -> Iter
 
     The directories above `top` are passed over.
     """
-    *way, end = files.trail(root, path)
+    *way, end = map(Path, files.trail(root, path))
     for place, needed in dict.fromkeys([*((directory, os.X_OK) for directory in way), (end, access)]):
         try:
             mode = place.stat().st_mode

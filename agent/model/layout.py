@@ -1,6 +1,5 @@
 """A profile laid out on one node's GPUs: the shares on offer, and the daemons that enforce them."""
 
-import hashlib
 import itertools
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
@@ -119,7 +118,7 @@ class Layout(Value, frozen=True):
 
 def gpu_pipe_dir(placement: Placement, uuid: str) -> str:
     """Where a GPU's own daemon listens. A whole UUID would take 40 of the path's 87 bytes."""
-    return f"{placement.mps_root}/gpu-{hashlib.sha256(uuid.encode()).hexdigest()[:8]}/pipe"
+    return f"{placement.mps_root}/gpu-{digest(uuid)[:8]}/pipe"
 
 
 def resource_pipe_dir(placement: Placement, resource: str) -> str:

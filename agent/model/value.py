@@ -1,7 +1,5 @@
 """The base of every model type: immutable, compared by value, and camelCase in JSON."""
 
-import hashlib
-
 import msgspec
 from msgspec.structs import replace
 
@@ -14,4 +12,6 @@ class Value(msgspec.Struct, frozen=True, rename="camel"):
 
 def digest(content: object) -> str:
     """A short name for `content` that does not depend on the order of its keys."""
+    import hashlib  # It maps OpenSSL, which `mps-host` would otherwise carry for nothing.
+
     return hashlib.sha256(msgspec.json.encode(content, order="deterministic")).hexdigest()[:16]

@@ -23,6 +23,8 @@ from agent.node.mps import Mps
 OWNER_VARIABLE, SHM_VARIABLE = "GPU_SHARING_DAEMON_OF", "GPU_SHARING_DAEMON_SHM"
 DRIVER_VARIABLE = "GPU_SHARING_DAEMON_DRIVER"
 MOST_CALLS = 16
+_SHORT_NAME = b"nvidia-cuda-mps\n"
+"""What the kernel leaves of the names of the daemon, the front end and the server."""
 
 
 class Census(NamedTuple):
@@ -50,8 +52,9 @@ class Counter:
         recorded = record.pipe_dirs
         pipe_dirs = list(dict.fromkeys((*recorded, *possible)))
         # The processes first: a daemon that starts in between is then missed, and not taken for a stray.
-        running = list(self._running())
+        suspects = [pid for pid in processes.pids() if processes.proc_file(pid, "comm") == _SHORT_NAME]
         holders = {pipe_dir: holder for pipe_dir in pipe_dirs if (holder := lock_owner(pipe_dir))}
+        running = list(self._running(set(suspects) - {holder.pid for holder in holders.values()}))
         untrusted = {d: problem for d in pipe_dirs if (problem := _distrust(d, holders.get(d)))}
 
         def look(pipe_dir: str) -> Daemon | None:
@@ -74,12 +77,10 @@ class Counter:
         others = (r.process for r in loose if not r.is_server and r.process not in strays)
         return Census(daemons, tuple(strays.values()), tuple(others), untrusted)
 
-    def _running(self) -> Iterator[Running]:
+    def _running(self, pids: Collection[int]) -> Iterator[Running]:
         # The simulator's programs are scripts, and a simulation sees no others.
         scripts = (str(self.driver.control), str(self.driver.server))
-        for pid in processes.pids():
-            if processes.proc_file(pid, "comm") != b"nvidia-cuda-mps\n":
-                continue
+        for pid in sorted(pids):
             words = processes.arguments(pid)
             program = next((word for word in words if word in scripts), "" if self.simulated else words[0])
             name = Path(program).name
@@ -115,6 +116,8 @@ class Counter:
         else:
             daemon = replace(daemon, limits=limits, servers=servers)
         # The answers are worth nothing unless they came from this very process.
+        if daemon_pid(daemon.pipe_dir) == daemon.process.pid and processes.is_alive(daemon.process):
+            return daemon
         holder = lock_owner(daemon.pipe_dir)
         if holder and holder.id != daemon.process.id:
             return self._question(self._inspect(daemon.pipe_dir, holder), gpu_count, running)

@@ -3,10 +3,11 @@
 import os
 import platform
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 from agent.model.problems import Problem, error
@@ -46,13 +47,13 @@ class Found:
     directory: str
     name: str
 
-    @property
+    @cached_property
     def path(self) -> Path:
         """Under its own name if that leads to the same file from here: an upgrade removes the target."""
         named = resolve_in(self.root, self.directory) / self.name
         return named if same_file(named, self.target) else self.target
 
-    @property
+    @cached_property
     def target(self) -> Path:
         return resolve_in(self.root, f"{self.directory}/{self.name}")
 
@@ -112,13 +113,13 @@ class Driver:
         return self._find(NVML)
 
     def _find(self, name: str) -> Found | None:
-        places = list(self._places(name))
-        if name != NVML and self._nvml:
+        places = self._places(name)
+        if name != NVML and (nvml := self._nvml):
             # Of two drivers, the one whose NVML is used must also give the rest.
-            places.sort(key=lambda place: place[0] != (self._nvml and self._nvml.root))
+            places = chain((place for place in places if place[0] == nvml.root), self._places(name))
         candidates = (Found(root, directory, name) for root, directory in places)
         access = os.R_OK if name.startswith("lib") else os.X_OK
-        return next((found for found in candidates if is_usable(found.path, access)), None)
+        return next((found for found in candidates if is_usable(found.target, access)), None)
 
     def _places(self, name: str) -> Iterator[tuple[Path, str]]:
         library = name.startswith("lib")
@@ -126,7 +127,7 @@ class Driver:
             listed = os.environ.get("LD_LIBRARY_PATH" if library else "PATH", "").split(os.pathsep)
             yield from ((self._base, each) for each in listed if each.startswith("/") and not _is_stubs(each))
         for root in self._roots:
-            directories: Sequence[str] = (*_LIBRARY_DIRS, *_loader_dirs(root)) if library else _PROGRAM_DIRS
+            directories = chain(_LIBRARY_DIRS, _loader_dirs(root)) if library else _PROGRAM_DIRS
             yield from ((root, directory) for directory in directories)
 
     @cached_property

@@ -25,22 +25,21 @@ def _is_open(status: os.stat_result) -> bool:
 
 def distrust(path: str | Path) -> Problem | None:
     """Why another user could decide what `path` leads to. Its last part may be open to all."""
-    here, parts, links = Path("/"), list(Path(path).parts[1:]), 0
+    here, status, parts, links = "", os.lstat("/"), _parts(path), 0
     while parts:
-        status = here.stat()
         if _is_open(status) and not status.st_mode & stat.S_ISVTX:
-            fix = f"run `chmod go-w {shlex.quote(str(here))}`, or choose another directory"
-            return untrusted(path, f"other users can replace what is in {here}", fix)
-        step = here / parts.pop(0)
+            fix = f"run `chmod go-w {shlex.quote(here or '/')}`, or choose another directory"
+            return untrusted(path, f"other users can replace what is in {here or '/'}", fix)
+        step = f"{here}/{parts.pop(0)}"
         try:
-            status = step.lstat()
+            status = os.lstat(step)
         except OSError:
             return None
         if not is_trusted(status.st_uid):
             fix = "remove it, or choose another directory"
             return untrusted(path, f"{step} belongs to uid {status.st_uid}", fix)
         if stat.S_ISLNK(status.st_mode) and (links := links + 1) <= _MOST_LINKS:
-            here, parts = Path("/"), [*(here / step.readlink()).parts[1:], *parts]
+            here, status, parts = "", os.lstat("/"), _parts(Path(here or "/", os.readlink(step))) + parts
         elif stat.S_ISDIR(status.st_mode):
             here = step
         else:
@@ -130,30 +129,33 @@ def write(path: Path, content: bytes, *, durable: bool = True) -> None:
 
 def resolve_in(root: Path, path: str) -> Path:
     """Follows links as a process whose root is `root` would."""
-    return trail(root, path)[-1]
+    return Path(trail(root, path)[-1])
 
 
-def trail(root: Path, path: str) -> list[Path]:
+def trail(root: Path, path: str) -> list[str]:
     """Every directory that `resolve_in` has to search, and last the place where it ends."""
-    inside, parts, links, searched = Path(), list(Path(path).parts), 0, []
+    top, inside, parts, links, searched = str(root).rstrip("/"), "", _parts(path), 0, []
     while parts:
         part = parts.pop(0)
-        if part in ("/", ".."):
-            inside = Path() if part == "/" else inside.parent
+        if part == "..":
+            inside = inside.rpartition("/")[0]
             continue
-        searched.append(root / inside)
+        searched.append(top + inside or "/")
         try:
-            target = (root / inside / part).readlink()
+            target = os.readlink(f"{top}{inside}/{part}")
         except OSError:
-            target = None
-        if not target:
-            inside /= part
-        elif (links := links + 1) <= _MOST_LINKS:
-            parts[:0] = target.parts
-        else:
+            inside += f"/{part}"
+            continue
+        if (links := links + 1) > _MOST_LINKS:
             # A name that nothing can have. The kernel would follow the link itself out of `root`.
-            return [*searched, root / "dev/null/too-many-links"]
-    return [*searched, root / inside]
+            return [*searched, f"{top}/dev/null/too-many-links"]
+        inside, parts = "" if target.startswith("/") else inside, _parts(target) + parts
+    return [*searched, top + inside or "/"]
+
+
+def _parts(path: str | Path) -> list[str]:
+    """As strings, since each look walks some hundred paths and pathlib took a fifth of its time."""
+    return [part for part in str(path).split("/") if part not in ("", ".")]
 
 
 def same_file(one: str | Path, other: str | Path) -> bool:

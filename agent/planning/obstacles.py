@@ -16,13 +16,13 @@ CONSENT = "wait until it is idle (--on-busy wait), or let the agent end its proc
 def other_owners(layout: Layout, facts: Facts) -> Iterator[Problem]:
     for spec in layout.daemons:
         daemon = facts.daemon_in(spec.pipe_dir)
-        if daemon and not facts.is_ours(daemon):
+        if spec.pipe_dir in facts.untrusted:
+            yield facts.untrusted[spec.pipe_dir]
+        if daemon and spec.pipe_dir not in facts.record.pipe_dirs:
             message = f"an MPS daemon that the agent did not start, {daemon.process}, owns {spec.pipe_dir}"
             yield error(
                 "another-owner", message, "stop it, or whatever started it; or choose another directory"
             )
-        elif spec.pipe_dir in facts.untrusted:
-            yield facts.untrusted[spec.pipe_dir]
     if layout.gpus and layout.placement.plugin is Plugin.BUILTIN:
         # Under either stock name a rival offers these same GPUs, whatever we call them.
         for resource in sorted({*layout.resources(), WHOLE_GPU, f"{WHOLE_GPU}.shared"} & set(facts.rivals)):
