@@ -89,7 +89,8 @@ def status(settings: Settings, as_json: bool) -> None:
     else:
         unused = warning("never-applied", f"{settings.state_dir} knows of no profile", "see `agent apply`")
         wish = replace(wish, request=Request(None, None, (unused,)), reset=True)
-    _finish(reports.describe(engine.preview(wish)), as_json)
+    report = reports.describe(engine.preview(wish))
+    _finish(replace(report, problems=(*report.problems, *engine.store.pause_notes())), as_json)
 
 
 @click.command()

@@ -1,7 +1,6 @@
 """The checks of what the agent is told and what it remembers, and of whether that is in force."""
 
 import os
-import time
 from collections.abc import Collection
 from pathlib import Path
 
@@ -9,7 +8,6 @@ from agent.doctor.access import is_denied
 from agent.doctor.case import Case
 from agent.doctor.findings import Findings, Unknown, out_of_sight
 from agent.model.problems import Problem, error, warning
-from agent.model.report import timestamp
 from agent.model.steps import GpuStep
 
 
@@ -37,9 +35,7 @@ def state(case: Case) -> Findings:
         if space.f_flag & os.ST_RDONLY or (space.f_blocks and not space.f_bfree):
             message = f"{store.directory} is read-only or full, so no profile can be changed"
             yield error("state-unwritable", message, "give it a writable disk with room")
-    if (until := store.paused_until()) > time.time():
-        message = f"`agent run` makes no repair until {timestamp(until)}"
-        yield warning("paused", message, "run `agent resume`")
+    yield from store.pause_notes()
     yield f"{store.directory}{'' if store.directory.exists() else ' does not exist yet'}"
 
 

@@ -1,7 +1,7 @@
 """What the commands and the loop ask of a node: look at it, plan for it, or converge it."""
 
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -11,6 +11,8 @@ from agent.engine.convergence import Pass
 from agent.engine.observer import Observer
 from agent.engine.store import Store
 from agent.model.facts import Facts
+from agent.model.layout import Layout
+from agent.model.offering import Gate
 from agent.model.problems import Problem, StateError, errors, warning
 from agent.model.profile import Request
 from agent.model.record import LastRequest, Record, Xid
@@ -124,13 +126,8 @@ class Engine:
                 marker.remove(facts.marker_placement)
                 work.facts = replace(work.facts, marked=False, marker=None)
                 seen = work.assess(seen.wish)
-        # Registering beside another plugin would take its resource from it.
-        ours = seen.in_force.placement.plugin is Plugin.BUILTIN and not seen.upkeep.contested
-        if gate and ours and seen.in_force.gpus:
-            cordoned = _touched(seen) if manner.cordon and seen.plan.awaited else ()
-            gate.offer(seen.in_force, seen.upkeep.verified.difference(cordoned), facts.holders)
-        elif gate:
-            gate.withdraw([gpu.card.uuid for gpu in facts.gpus])
+        if gate:
+            _offer(gate, seen, cordon=manner.cordon)
         return seen
 
     def _conclude(self, work: Pass, seen: Assessment, manner: Manner) -> None:
@@ -177,6 +174,14 @@ class Engine:
         return False
 
 
-def _touched(seen: Assessment) -> Collection[str]:
-    withdrawals = [step for step in seen.plan.steps if isinstance(step, Withdraw)]
-    return seen.plan.awaited.union(*(step.gpus for step in withdrawals))
+def _offer(gate: Gate, seen: Assessment, *, cordon: bool) -> None:
+    layout, facts = seen.in_force, seen.facts
+    # Registering beside another plugin would take its resource from it.
+    if not layout.gpus or seen.upkeep.contested:
+        gate.withdraw([gpu.card.uuid for gpu in facts.gpus])
+    elif layout.placement.plugin is not Plugin.BUILTIN:
+        gate.offer(Layout(layout.placement), (), ())
+    else:
+        withdrawals = (step.gpus for step in seen.plan.steps if isinstance(step, Withdraw))
+        cordoned = seen.plan.awaited.union(*withdrawals) if cordon and seen.plan.awaited else ()
+        gate.offer(layout, seen.upkeep.verified.difference(cordoned), facts.holders)

@@ -2,14 +2,16 @@
 
 import logging
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 
-from agent.model.problems import NodeError, StateError
+from agent.model.problems import NodeError, Problem, StateError, warning
 from agent.model.record import FORMAT_VERSION, Record
+from agent.model.report import timestamp
 from agent.model.value import Value, replace
 from agent.node import files
 from agent.profiles import restore
@@ -110,6 +112,11 @@ class Store:
             return msgspec.json.decode(files.read(self.pause_file), type=_Pause).until
         except (OSError, ValueError):
             return 0
+
+    def pause_notes(self) -> list[Problem]:
+        until = self.paused_until()
+        message = f"`agent run` takes no step until {timestamp(until)}"
+        return [warning("paused", message, "`agent resume` ends the pause")] if until > time.time() else []
 
     def pause(self, until: float) -> None:
         with self._writing():

@@ -2,10 +2,10 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import NoReturn
 
-from agent.model.problems import Problem, UsageError
+from agent.model.problems import Problem, StateError, UsageError
 from agent.model.settings import Plugin, Settings
 from agent.plugin import DevicePlugin
 from agent.service import logs, systemd
@@ -68,8 +68,17 @@ def _assembled(
         if configuration.given.listen and (problems := herald.open()):
             raise UsageError(problems[0].code, problems[0].message, problems[0].fix)
         plugin = None
-        if settings.placement.plugin is Plugin.BUILTIN and not settings.observe:
+        if _serves_the_kubelet(settings, wiring):
             plugin = DevicePlugin(settings.kubelet_dir, settings.driver_root, signals.wakeup.set)
             stack.callback(plugin.stop)
         sentry = own(closing(Sentry(plugin, lambda: wishes.settings.ignore_xids)))
         yield Loop(signals, wishes, desk, Steward(wishes, wiring, plugin, sentry), sentry, herald, vitals)
+
+
+def _serves_the_kubelet(settings: Settings, wiring: Wiring) -> bool:
+    """Also when it is only last-good that is built in: the change away from that may have to wait."""
+    placements = [settings.placement]
+    with suppress(StateError):
+        last_good = wiring.engine(settings, None).store.load().last_good
+        placements += [last_good.placement] if last_good else []
+    return not settings.observe and any(placement.plugin is Plugin.BUILTIN for placement in placements)

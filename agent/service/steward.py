@@ -12,8 +12,8 @@ from agent.engine.assessment import Assessment, Wish
 from agent.engine.engine import Engine, Manner, Outcome
 from agent.model import value
 from agent.model.offering import Gate
-from agent.model.problems import AgentError, Problem, error, warning
-from agent.model.report import Report, State, timestamp
+from agent.model.problems import AgentError, Problem, error
+from agent.model.report import Report, State
 from agent.model.settings import OnBusy, Settings
 from agent.plugin import DevicePlugin
 from agent.service.pace import Pace
@@ -88,7 +88,7 @@ class Steward:
         notes = [] if hands_off else self._follow_up(outcome, settings)
         if paused:
             self._come_back_in(self._wishes.paused_until - time.time())
-            notes.append(_pause_note(self._wishes.paused_until))
+            notes += engine.store.pause_notes()
         return _noting(outcome, notes)
 
     def _follow_up(self, outcome: Outcome, settings: Settings) -> list[Problem]:
@@ -131,7 +131,3 @@ def _with_consent_of(callers: Sequence[Settings], wish: Wish) -> Wish:
 def _noting(outcome: Outcome, notes: Sequence[Problem]) -> Outcome:
     report = value.replace(outcome.report, problems=(*outcome.report.problems, *notes))
     return replace(outcome, report=report)
-
-
-def _pause_note(until: float) -> Problem:
-    return warning("paused", f"no step is taken until {timestamp(until)}", "`agent resume` ends the pause")

@@ -366,3 +366,20 @@ def test_reset_waits_for_the_pods_and_then_leaves_no_socket_or_daemon(run):
     run.node.agent("reset")
     assert [path.name for path in run.kubelet.plugin_dir.glob("*.sock")] == ["kubelet.sock"]
     assert (run.sim.daemons(), run.sim.compute_modes()) == ([], ["DEFAULT"] * 2)
+
+
+def test_a_change_to_another_plugin_keeps_the_shares_on_offer_while_it_waits(run):
+    run.start(mps(2))
+    run.hold("trainer", 0)
+    run.agent.terminate()
+    run.agent.wait()
+
+    run.node.configure(plugin="none")
+    run.agent = run.node.start("run")
+
+    run.await_log("blocked")
+    run.await_healthy(2, 2)
+    run.kubelet.pods.clear()
+    run.kubelet.checkpoint()
+    run.await_log("converged")
+    run.await_healthy(0, 0)
