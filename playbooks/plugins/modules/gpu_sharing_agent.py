@@ -1,12 +1,9 @@
-"""Calls the agent, and returns its JSON. It runs on the host's own Python, which may predate the agent's."""
-
-from __future__ import annotations
+"""Calls the agent, and returns its JSON. It runs on the host's own Python, which may be as old as 3.6."""
 
 import json
 import os
 import time
 from pathlib import Path
-from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule
 
@@ -59,7 +56,7 @@ report:
 
 CONFIG = Path("/etc/gpu-sharing-agent/agent.yaml")
 BAD_STATES = ("failed", "blocked", "degraded")
-CONSENT = "set gpu_sharing_on_busy to wait, or to force, which ends those processes"
+CONSENT = "gpu_sharing_on_busy=wait waits for them up to gpu_sharing_timeout, and force ends them"
 
 
 class NoReportError(Exception):
@@ -72,7 +69,7 @@ class Agent:
         self._on_busy = module.params["on_busy"]
         self._deadline = time.monotonic() + module.params["timeout"]
 
-    def ask(self, command: str, *words: str) -> dict[str, Any]:
+    def ask(self, command: str, *words: str) -> dict:
         argv = [self._module.params["executable"], command, "--json", *words]
         try:
             status, output, log = self._module.run_command(
@@ -85,12 +82,12 @@ class Agent:
         except ValueError:
             raise NoReportError(f"`agent {command}` exited {status} with no report: {log.strip()}") from None
 
-    def act(self, command: str) -> dict[str, Any]:
+    def act(self, command: str) -> dict:
         seconds = max(int(self._deadline - time.monotonic()), 1)
         patience = ["--timeout", f"{seconds}s"] if self._on_busy == "wait" else []
         return self.ask(command, "--on-busy", self._on_busy, *patience)
 
-    def plan(self, *words: str) -> dict[str, Any]:
+    def plan(self, *words: str) -> dict:
         """With `wait` it returns once the GPUs are idle, so that no file is replaced before then."""
         while True:
             report = self.ask("plan", "--on-busy", self._on_busy, *words)
@@ -106,18 +103,18 @@ class Agent:
             time.sleep(1)
 
 
-def of(report: dict[str, Any], severity: str) -> list[dict[str, Any]]:
+def of(report: dict, severity: str) -> list:
     return [problem for problem in report["problems"] if problem["severity"] == severity]
 
 
-def problem_text(problem: dict[str, Any]) -> str:
+def problem_text(problem: dict) -> str:
     profile = problem.get("profile") and f'profile "{problem["profile"]}"'
     text = ": ".join(part for part in (profile, problem.get("key"), problem["message"]) if part)
     fix = CONSENT if "--on-busy" in (problem.get("fix") or "") else problem.get("fix")
     return f"{text} ({fix})" if fix else text
 
 
-def steps_diff(report: dict[str, Any]) -> dict[str, str]:
+def steps_diff(report: dict) -> dict:
     def side(name: str) -> str:
         return "".join(
             f"{step['kind']} {step['target']}: {step[name]}"
@@ -128,7 +125,7 @@ def steps_diff(report: dict[str, Any]) -> dict[str, str]:
     return {"before_header": "node", "after_header": "node", "before": side("before"), "after": side("after")}
 
 
-def store(module: AnsibleModule, content: bytes | None) -> None:
+def store(module: AnsibleModule, content: "bytes | None") -> None:
     """In one step, since `agent run` follows the file. Every user's `agent exec` reads it too."""
     if content is None:
         CONFIG.unlink()
@@ -142,7 +139,7 @@ def store(module: AnsibleModule, content: bytes | None) -> None:
     module.atomic_move(str(draft), str(CONFIG))
 
 
-def apply(module: AnsibleModule, agent: Agent, old: bytes | None, new: bytes | None) -> dict[str, Any]:
+def apply(module: AnsibleModule, agent: Agent, old: "bytes | None", new: "bytes | None") -> dict:
     if new == old:
         return agent.act("apply")
     store(module, new)
@@ -154,11 +151,11 @@ def apply(module: AnsibleModule, agent: Agent, old: bytes | None, new: bytes | N
         if report is None or report["state"] in BAD_STATES:
             store(module, old)
             if old is not None:
-                agent.ask("apply")
+                agent.ask("apply", "--on-busy", "fail")
     return report
 
 
-def converge(module: AnsibleModule, agent: Agent) -> dict[str, Any]:
+def converge(module: AnsibleModule, agent: Agent) -> dict:
     old = new = CONFIG.read_bytes() if CONFIG.exists() else None
     staged = []
     if module.params["desired_state"] is not None:
@@ -180,7 +177,7 @@ def converge(module: AnsibleModule, agent: Agent) -> dict[str, Any]:
     return {"report": report, "changed": changed, "diff": diff}
 
 
-def reset(module: AnsibleModule, agent: Agent) -> dict[str, Any]:
+def reset(module: AnsibleModule, agent: Agent) -> dict:
     if module.check_mode:
         # `reset` has no plan of its own. It does to the GPUs what this profile does, and writes no marker.
         plan = agent.plan("--profile", "unshared")
