@@ -256,7 +256,7 @@ class Nvml:
 
     def _read(self) -> Node:
         try:
-            self._node = self._file.read()
+            self._node = self._file.glance()
         except FileNotFoundError:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_DRIVER_NOT_LOADED) from None
         return self._node

@@ -184,6 +184,14 @@ class NodeFile:
 
     def __init__(self, folder: Path) -> None:
         self.path = folder / "sim" / "node.json"
+        self._glanced: tuple[bytes, Node] | None = None
+
+    def glance(self) -> Node:
+        """As `read`, for one who will not edit it. An unchanged file is not decoded again."""
+        content, glanced = self.path.read_bytes(), self._glanced
+        if not glanced or glanced[0] != content:
+            self._glanced = glanced = content, _decode(json.loads(content))
+        return glanced[1]
 
     def read(self) -> Node:
         """The node as last written, with the records of processes that have ended since."""

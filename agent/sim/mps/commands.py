@@ -39,6 +39,11 @@ ORDINALS = range(32)
 Reply = list[str]
 
 
+def is_change(line: str) -> bool:
+    name = "".join(line.split()[:1])
+    return name in COMMANDS and not name.startswith("get_")
+
+
 class Commands:
     """One batch from a front end. A command is the method of its name."""
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from agent.sim.mps import control
-from agent.sim.mps.commands import Commands
+from agent.sim.mps.commands import Commands, is_change
 from agent.sim.mps.log import Log
 from agent.sim.mps.servers import Servers
 from agent.sim.state import Daemon, Node, NodeFile
@@ -33,7 +33,7 @@ class Listener:
         while self._quit_by is None:
             watched = [self._front_end, *self._sockets] if self._front_end else self._sockets
             ready, _, _ = select.select(watched, [], [], BUSY_TICK if self._busy else IDLE_TICK)
-            while self._record(self._file.read()).wedged:
+            while self._record(self._file.glance()).wedged:
                 time.sleep(0.2)
             # A front end that has left is seen off first, or a lone caller would be dropped.
             if self._front_end and self._front_end in ready:
@@ -79,7 +79,7 @@ class Listener:
             self._dismiss(control.LOST)
             return
         lines = request.decode(errors="replace").split("\n")[:-1]
-        with self._servers() as servers:
+        with self._servers(only_asked=not any(map(is_change, lines))) as servers:
             commands = Commands(servers, self._uid, self._log)
             reply = commands.run(lines).encode()
         if commands.failure == "hang":
@@ -101,7 +101,12 @@ class Listener:
         self._front_end = None
 
     @contextmanager
-    def _servers(self) -> Iterator[Servers]:
+    def _servers(self, *, only_asked: bool = False) -> Iterator[Servers]:
+        node = self._file.glance()
+        if only_asked and not (node.faults or node.servers or node.clients):
+            # Nothing can change, so many daemons need not queue for the one file.
+            yield Servers(node, self._record(node), self._log)
+            return
         with self._file.edit() as node:
             servers = Servers(node, self._record(node), self._log)
             servers.advance(admit=self._quit_by is None)
