@@ -31,8 +31,8 @@
 {{- end }}
 {{- end -}}
 
+{{/* An observer has the same mounts: its plan says whether the agent could write where it has to. */}}
 {{- define "gpu-sharing.agentContainer" -}}
-{{- $readOnly := .Values.observe | default false -}}
 {{ include "gpu-sharing.container" (dict "root" .) }}
 env: {{- include "gpu-sharing.agentEnv" . | nindent 0 }}
 resources: {{- toYaml (.Values.resources | default dict) | nindent 2 }}
@@ -44,10 +44,9 @@ volumeMounts:
 {{ include "gpu-sharing.sharedMounts" . }}
 - name: mps-root
   mountPath: {{ clean .Values.mps.root | quote }}
-  readOnly: {{ $readOnly }}
   # The agent mounts the shm here, for the node and its pods to see.
-  mountPropagation: {{ ternary "HostToContainer" "Bidirectional" $readOnly }}
-- {name: state, mountPath: /var/lib/gpu-sharing-agent, readOnly: {{ $readOnly }}}
-- {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins, readOnly: {{ or $readOnly (eq .Values.plugin "stock") }}}
+  mountPropagation: Bidirectional
+- {name: state, mountPath: /var/lib/gpu-sharing-agent}
+- {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins, readOnly: {{ eq .Values.plugin "stock" }}}
 - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
 {{- end -}}
