@@ -95,7 +95,8 @@ class Assessment:
 
 def assess(wish: Wish, facts: Facts) -> Assessment:
     seen = _assess(wish, facts)
-    if wish.reset or wish.policy.force or not (seen.upkeep.latecomers and seen.upkeep.awaited):
+    offers_all = seen.in_force.placement.plugin is Plugin.STOCK  # That plugin cannot leave one GPU out.
+    if wish.reset or wish.policy.force or offers_all or not (seen.upkeep.latecomers and seen.upkeep.awaited):
         return seen
     # A GPU that cannot join in yet stays out, so that its return costs the others nothing.
     reason = "it is back, and can be shared once the GPUs that this disturbs are idle"

@@ -15,12 +15,21 @@ class Eviction(Value, frozen=True):
     """Which disruption budget refused, and why."""
 
 
-def evict(api: Api, namespace: str, pod: str) -> Eviction:
-    body = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod, "namespace": namespace}}
+def evict(api: Api, namespace: str, pod: str, uid: str | None = None) -> Eviction:
+    """Without `uid` this could hit a StatefulSet's next pod of that name, on another node."""
+    body: dict[str, object] = {
+        "apiVersion": "policy/v1",
+        "kind": "Eviction",
+        "metadata": {"name": pod, "namespace": namespace},
+    }
+    if uid:
+        body["deleteOptions"] = {"preconditions": {"uid": uid}}
     try:
         api.write("create", Target("pods", pod, namespace, "eviction"), body)
     except KubeError as failure:
-        if failure.status.reason == "NotFound":
+        if failure.status.reason == "NotFound" or (
+            uid and failure.status.reason == "Conflict" and "UID" in failure.status.message
+        ):
             return Eviction("gone")
         # A budget answers 429, as an overloaded server does. Only the cause tells them apart.
         for cause in failure.status.details.causes:

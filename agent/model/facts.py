@@ -80,6 +80,8 @@ class Holder(Value, frozen=True):
     """For people."""
     pod: tuple[str, str] | None = None
     """Namespace and name."""
+    pod_uid: str | None = None
+    """Only where it was read from the kubelet's checkpoint."""
 
     @property
     def device(self) -> str:

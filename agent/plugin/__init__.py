@@ -5,11 +5,12 @@ Importing this package does not load grpc; using a kubelet does.
 
 import os
 
+from agent.plugin.checkpoint import holders as stored_holders
 from agent.plugin.flags import flag_problems
 from agent.plugin.gate import DevicePlugin
 from agent.plugin.kubelet import LocalKubelet
 
-__all__ = ["DevicePlugin", "LocalKubelet", "flag_problems"]
+__all__ = ["DevicePlugin", "LocalKubelet", "flag_problems", "stored_holders"]
 
 # grpc reads this as it loads. Its fork handlers would stall the servers for each child that asks NVML.
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"

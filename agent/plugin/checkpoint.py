@@ -35,7 +35,7 @@ def holders(kubelet_dir: str | Path) -> tuple[Holder, ...]:
     except (OSError, ValueError):
         return ()
     return tuple(
-        Holder(entry.resource, id_, f"the pod with UID {entry.pod}")
+        Holder(entry.resource, id_, f"the pod with UID {entry.pod}", pod_uid=entry.pod)
         for entry in entries
         if entry.resource.startswith(sockets.VENDOR) and (present is None or entry.pod in present)
         for ids in entry.ids_by_numa_node.values()

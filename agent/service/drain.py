@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from agent import kube
 from agent.model.facts import Holder
 from agent.model.problems import Problem, warning
+from agent.plugin import stored_holders
 
 log = logging.getLogger(__name__)
 
@@ -15,26 +16,32 @@ ASK_AGAIN_SECONDS = 5.0
 
 
 class Drain:
-    def __init__(self, api: kube.Api | None) -> None:
+    def __init__(self, api: kube.Api | None, kubelet_dir: str) -> None:
+        self._kubelet_dir = kubelet_dir
         self._api = api or kube.Api()
         self._asked: dict[tuple[str, str], tuple[float, Problem | None]] = {}
 
     def evict(self, holders: Iterable[Holder]) -> list[Problem]:
         """Returns why some are still there."""
-        pods = dict.fromkeys(holder.pod for holder in holders if holder.pod)
+        pods = {holder.pod: holder for holder in holders if holder.pod}
         self._asked = {pod: asked for pod, asked in self._asked.items() if pod in pods}
         for pod in pods:
             if pod not in self._asked or time.monotonic() > self._asked[pod][0]:
-                refusal = self._evict(*pod)
+                refusal = self._evict(*pod, self._uid_of(pods[pod]))
                 # Never twice: by then a StatefulSet may have given the name to a pod on another node.
                 self._asked[pod] = time.monotonic() + (ASK_AGAIN_SECONDS if refusal else math.inf), refusal
                 if refusal and refusal.code != "eviction-refused":
                     break  # Each further call could take its whole time limit, and repairs would wait.
         return [refusal for _, refusal in self._asked.values() if refusal]
 
-    def _evict(self, namespace: str, name: str) -> Problem | None:
+    def _uid_of(self, holder: Holder) -> str | None:
+        share = holder.resource, holder.id
+        stored = stored_holders(self._kubelet_dir)
+        return next((each.pod_uid for each in stored if (each.resource, each.id) == share), None)
+
+    def _evict(self, namespace: str, name: str, uid: str | None) -> Problem | None:
         try:
-            eviction = kube.evict(self._api, namespace, name)
+            eviction = kube.evict(self._api, namespace, name, uid)
         except kube.KubeError as failure:
             return warning(
                 "eviction-failed", f"cannot evict pod {namespace}/{name}: {failure}", failure.problem.fix

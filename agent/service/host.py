@@ -86,7 +86,10 @@ def _obey(line: bytes) -> Launched:
         return Launched(f"mps-host does not understand the request ({failure}); upgrade it")
     if not order.argv or Path(order.argv[0]).name != CONTROL:
         return Launched(f"mps-host starts only {CONTROL}")
-    launched = launch(order)
+    try:
+        launched = launch(order)
+    except Exception as failure:  # At the pid limit, say. If the host ended, so would every GPU's daemon.
+        launched = Launched(repr(failure))
     log.info("%s: %s", order.env.get("CUDA_MPS_PIPE_DIRECTORY"), launched.failure or "started a daemon")
     return launched
 

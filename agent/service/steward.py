@@ -85,19 +85,19 @@ class Steward:
         # A pause is also how the driver is freed for an upgrade.
         watcher = self._wiring.xid_watcher(engine) if self._plugin and not paused else None
         self._come_back_in(self._sentry.watch_xids(outcome.seen, watcher))
-        notes = [] if hands_off else self._follow_up(outcome, settings)
+        notes = [] if hands_off else self._follow_up(outcome, settings, callers)
         if paused:
             self._come_back_in(self._wishes.paused_until - time.time())
             notes += engine.store.pause_notes()
         return _noting(outcome, notes)
 
-    def _follow_up(self, outcome: Outcome, settings: Settings) -> list[Problem]:
+    def _follow_up(self, outcome: Outcome, settings: Settings, callers: Sequence[Settings]) -> list[Problem]:
         self._come_back_in(self._patience.note(outcome, settings.timeout, time.monotonic()))
         notes: list[Problem] = []
         # Just after a start or a change the kubelet has had no time to take the new list.
         if self._plugin and not self._first and not outcome.report.changed:
             notes += self._plugin.problems()
-        if settings.on_busy is OnBusy.DRAIN and outcome.seen:
+        if outcome.seen and any(each.on_busy is OnBusy.DRAIN for each in callers or [settings]):
             notes += self._evict(outcome.seen)
         return notes
 
@@ -105,7 +105,7 @@ class Steward:
         from agent.service.drain import Drain
 
         pointless = seen.plan.failures or any(problem.code != "gpu-busy" for problem in seen.plan.blockers)
-        self._drain = self._drain or Drain(self._wishes.api)
+        self._drain = self._drain or Drain(self._wishes.api, self._wishes.settings.kubelet_dir)
         return self._drain.evict(() if pointless or self._patience.given_up else seen.plan.holders)
 
     def _crashed(self, failure: Exception) -> Outcome:
@@ -123,7 +123,8 @@ class Steward:
 
 
 def _with_consent_of(callers: Sequence[Settings], wish: Wish) -> Wish:
-    force = wish.policy.force or any(caller.on_busy is OnBusy.FORCE for caller in callers)
+    """A pass that `apply` has asked for ends work only if that `apply` consents, whatever `run` would do."""
+    force = any(caller.on_busy is OnBusy.FORCE for caller in callers) if callers else wish.policy.force
     ignored = wish.policy.ignore_process + tuple(glob for caller in callers for glob in caller.ignore_process)
     return value.replace(wish, policy=value.replace(wish.policy, force=force, ignore_process=ignored))
 

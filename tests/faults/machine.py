@@ -196,7 +196,7 @@ class Machine:
             self.good |= {name}
             return
         self.check_last_good(name, report, calm)
-        self.check_ready(report)
+        self.check_ready(report, calm)
         if planned and planned.state is not State.BLOCKED and planned.state is not State.FAILED:
             # Ending an orphaned server is no longer disruptive once `force` has ended its clients.
             steps = [
@@ -248,7 +248,7 @@ class Machine:
             assert (report.state, report.profile.effective) == (State.DEGRADED, good), "promise 2"
             assert not self.untruths(good), f"promise 2: {self.untruths(good)}"
 
-    def check_ready(self, report):
+    def check_ready(self, report, calm):
         """A pass that may change nothing, or that could not see, cannot answer for drift before it."""
         blind = {"daemon-hung", "daemon-unavailable", "gpu-unreadable", "driver-silent"}
         untouched = report.state is State.BLOCKED and not report.changed and not self.upkept
@@ -256,7 +256,11 @@ class Machine:
             return
         (good,) = self.good
         if self.node.marker.exists():
-            assert good and not self.untruths(good), f"promise 1: ready, yet {good and self.untruths(good)}"
+            gpus = self.vouched_for(self.node.marker.read_bytes())
+            wrong = self.untruths(good, gpus) if good else "no profile is in force"
+            assert not wrong, f"promise 1: ready, yet {wrong}"
+            excused = not self.healthy() or self.sim.clients() or not calm
+            assert len(gpus) == 2 or excused, "promise 6: a GPU is withheld for no reason"
         for uuid in self.gate.current.verified if self.gate else ():
             wrong = self.untruths(good, [self.sim.uuids.index(uuid)])
             assert not wrong, f"promise 1: on offer, yet {wrong}"
@@ -286,14 +290,17 @@ class Machine:
         if kind == "gpu":
             assert not self.node.marker.exists(), "promise 1: a GPU was changed while the node was ready"
         if kind == "file" and detail[0] == self.node.marker:
-            trusted = json.loads(detail[1])
-            vouched = {gpu["card"]["uuid"] for gpu in trusted["layout"]["gpus"]} - set(trusted["withheld"])
-            gpus = [gpu for gpu, uuid in enumerate(self.sim.uuids) if uuid in vouched]
+            gpus = self.vouched_for(detail[1])
             wrong = [self.untruths(name, gpus) for name in {self.aim, *self.good} & set(PROFILES)]
             stands = self.node.marker.exists() or not self.healthy()
             assert stands or not all(wrong), f"promise 1: about to be ready, yet {wrong}"
         if kind == "signal" and detail[1] == signal.SIGHUP and self.aim and None not in self.good:
             assert self.node.marker.exists(), "promise 1: the plugin was restarted before the marker"
+
+    def vouched_for(self, marker):
+        content = json.loads(marker)
+        uuids = {gpu["card"]["uuid"] for gpu in content["layout"]["gpus"]} - set(content["withheld"])
+        return [index for index, uuid in enumerate(self.sim.uuids) if uuid in uuids]
 
     def untruths(self, name, gpus=(0, 1)):
         found = []

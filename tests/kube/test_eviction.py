@@ -31,5 +31,6 @@ def test_a_pod_is_evicted_only_when_its_budget_allows(plane, name):
     assert f"disruption budget {name}" in refusal.reason
 
     plane.request("DELETE", f"{BUDGETS}/{name}")
+    assert evict(api, "default", name, uid="of-an-earlier-pod") == Eviction("gone")
     assert evict(api, "default", name) == Eviction("evicted")
     assert evict(api, "default", name) == Eviction("gone")

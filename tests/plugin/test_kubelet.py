@@ -59,7 +59,7 @@ def test_a_stored_pod_counts_while_the_kubelet_is_starting_or_lists_nothing(kube
         os.utime(kubelet.directory / "pod-resources/kubelet.sock", (0, 0))
     assert (
         LocalKubelet(kubelet.directory).holders()
-        == (Holder(GPU, "GPU-1", "the pod with UID uid-a"),) * counts
+        == (Holder(GPU, "GPU-1", "the pod with UID uid-a", pod_uid="uid-a"),) * counts
     )
 
 

@@ -92,6 +92,19 @@ def test_apply_gets_its_pass_in_a_pause_which_goes_on(simulated):
     assert (document["changed"], codes(document), threads(simulated)) == (True, ["paused"], [50])
 
 
+def test_apply_in_a_pause_does_not_borrow_the_agents_consent(simulated):
+    simulated.put(wanted=mps(2))
+    Run(simulated, "--profile", "wanted", "--on-busy", "force").reaches("converged", "wanted")
+    simulated.run("pause")
+    simulated.agent("apply")
+    simulated.sim.add_client(0, pipe_dir=simulated.pipe_dir)
+    simulated.put(wanted=mps(4))
+
+    simulated.agent("apply", exits=4)
+
+    assert len(simulated.sim.clients()) == 1
+
+
 def test_a_second_run_is_refused_and_the_first_goes_on(simulated):
     run = Run(simulated, "--profile", "halves")
     run.reaches("converged", "halves")
