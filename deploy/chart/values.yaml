@@ -63,6 +63,10 @@ affinity:
       - matchExpressions: [{key: kubernetes.azure.com/accelerator, operator: In, values: [nvidia]}]
       # nos.
       - matchExpressions: [{key: nos.nebuly.com/gpu-partitioning, operator: In, values: [mps]}]
+      # The agent has found a GPU. Without this, a discovery label that goes missing would end the node's MPS.
+      - matchExpressions:
+        - {key: gpu-sharing-agent/state, operator: Exists}
+        - {key: gpu-sharing-agent/state, operator: NotIn, values: [no-gpu]}
 # The taint nvidia.com/gpu is always tolerated.
 tolerations: []
 priorityClassName: system-node-critical

@@ -24,6 +24,7 @@ GPU_LABELS = {
     "k8s.amazonaws.com/accelerator": "nvidia-tesla-t4",
     "kubernetes.azure.com/accelerator": "nvidia",
     "nos.nebuly.com/gpu-partitioning": "mps",
+    "gpu-sharing-agent/state": "converged",
 }
 GPU = {"nvidia.com/gpu.present": "true"}
 
@@ -123,6 +124,7 @@ def test_only_gpu_nodes_get_pods_whatever_the_taints(cluster):
     for taint in ("nvidia.com/gpu", "dedicated", "CriticalAddonsOnly", None):
         add(f"cpu-{str(taint).lower().replace('/', '-')}", {}, taint)
     add("amd", {"karpenter.k8s.aws/instance-gpu-manufacturer": "amd"})
+    add("found-empty", {"gpu-sharing-agent/state": "no-gpu"})
     add("denied", {"nvidia.com/gpu.present": "false"})
     add("windows", GPU | {"kubernetes.io/os": "windows"})
     add("reserved", GPU, "not-tolerated")

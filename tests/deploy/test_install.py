@@ -44,6 +44,7 @@ def fresh(cluster, **naming):
     finally:
         cluster.request("DELETE", "/api/v1/namespaces/default/pods")
         release.helm("uninstall", release.NAME, "--ignore-not-found")
+        release.kubectl("delete", "daemonsets", "--all")
         release.until(lambda: not release.pods(), "the pods to end")
         node.wipe()
 
@@ -223,6 +224,14 @@ class TestOnGke:
             assert "only the labels and annotations" in patch(Cluster.NODE, foreign)
         node.cluster.delete_node("other")
 
+    def test_a_plain_uninstall_leaves_mps_running_for_the_next_install(self, node, release):
+        before = node.daemons(), uid(release.pod("mps-host"))
+        release.helm("uninstall", release.NAME)
+        release.until(lambda: not release.pods("agent") and not node.offers(), "the agent to go")
+        release.install("profiles", "gke")
+        await_profile(node, release, "quarters", 8)
+        assert (node.daemons(), uid(release.pod("mps-host"))) == before
+
     def test_a_label_switches_the_profile_once_the_gpus_are_idle(self, node, release):
         node.choose("time-sliced")
         release.until(lambda: node.shows() == ("blocked", "quarters"), "the change to wait")
@@ -235,8 +244,7 @@ class TestOnGke:
 
     def test_reset_puts_the_node_back_before_the_uninstall(self, node, release):
         notes = release.upgrade("--reuse-values", "--set=reset=true")
-        for command in re.findall(r"(?m)^  ((?:kubectl|helm) .*)", notes):
-            node.cluster.run(*command.split())
+        node.cluster.run("sh", "-c", notes[notes.index("  kubectl") :], timeout=600)
 
         release.until(lambda: not release.pods() and not node.offers(), "the pods and the shares to go")
         assert (node.driver.compute_modes(), node.driver.persistence_modes()) == (

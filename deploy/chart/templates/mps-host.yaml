@@ -5,6 +5,10 @@ metadata:
   name: {{ include "gpu-sharing.name" . }}-mps-host
   namespace: {{ quote .Release.Namespace }}
   labels: {{- include "gpu-sharing.labels" . | nindent 4 }}
+  {{- if not .Values.reset }}
+  # An uninstall without a reset must not end the clients' work.
+  annotations: {helm.sh/resource-policy: keep}
+  {{- end }}
 spec:
   selector:
     matchLabels:
