@@ -336,3 +336,17 @@ def test_absent_restores_the_compute_mode_and_removes_everything():
         assert traces(host) == ["/usr/local/bin/agent"] * (host is CONTINUOUS), "only the namesake stays"
         assert host.run("systemctl", "list-units", "--all", "--no-legend", "gpu-sharing*").stdout == ""
     assert play("remove").outcomes == on_both("ok")
+
+
+def test_absent_leaves_an_agent_that_was_installed_by_hand():
+    home, unit = NO_GPU.root / "opt/gpu-sharing-agent", NO_GPU.root / "etc/systemd/system" / MPS_HOST
+    for name in ("venv", "releases"):
+        (home / name).mkdir(parents=True)
+    unit.write_text("[Service]\nExecStart=/bin/sleep 900\n")
+    NO_GPU.run("systemctl", "start", MPS_HOST)
+    assert "no agent of this role's" in play("remove", on=[NO_GPU]).error("no-gpu")
+    assert NO_GPU.unit(MPS_HOST, "SubState") == "running"
+
+    unit.unlink()
+    assert play("remove", on=[NO_GPU]).outcomes == {"no-gpu": "changed"}
+    assert [path.name for path in home.iterdir()] == ["venv"]

@@ -67,7 +67,7 @@ printf '"%s": %s, ' \
     python "$(text "$python")" \
     python_version "$(text "$python_version")" \
     python_unfit "$(text "${unfit%; }")" \
-    home "$(holds test -d "$home")" \
+    has_releases "$(holds test -d "$home/releases")" \
     installed "$(holds test -L "$home/current")" \
     releases "$(releases | list)" \
     releases_in_use "$(release_of /proc/[0-9]*/cmdline | list)" \

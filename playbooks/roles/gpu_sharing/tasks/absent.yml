@@ -1,4 +1,11 @@
 ---
+- name: Refuse to stop units that the role did not install
+  ansible.builtin.fail:
+    msg: >-
+      This host has {{ __gpu_sharing_host.units | join(' and ') }}, but no agent of this role's to reset it with.
+      Run `agent reset` and remove the units by hand.
+  when: __gpu_sharing_host.units | length > 0 and not __gpu_sharing_host.installed
+
 - name: Put the GPUs back as they were found
   when: __gpu_sharing_host.installed
   block:
@@ -58,7 +65,21 @@
     path: "{{ __gpu_sharing_home }}"
     state: absent
   diff: false
-  when: __gpu_sharing_host.installed or __gpu_sharing_host.home
+  when: __gpu_sharing_host.installed
+
+# A first play that ended at its plan leaves these, and whatever else is there is somebody else's.
+- name: Delete releases that were never switched to
+  when: __gpu_sharing_host.has_releases and not __gpu_sharing_host.installed
+  block:
+    - name: Delete their directory
+      ansible.builtin.file:
+        path: "{{ __gpu_sharing_home }}/releases"
+        state: absent
+      diff: false
+
+    - name: Delete its parent, if that is empty  # noqa: command-instead-of-module
+      ansible.builtin.command: rmdir --ignore-fail-on-non-empty {{ __gpu_sharing_home }}
+      changed_when: true
 
 - name: Record that there is no agent
   ansible.builtin.set_fact:
