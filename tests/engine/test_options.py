@@ -1,7 +1,9 @@
 """Options that change between applies, and what `reset` gives back."""
 
 import shutil
+import signal
 import subprocess
+from functools import partial
 
 import pytest
 
@@ -101,7 +103,9 @@ def test_a_profile_that_makes_the_stock_plugin_exit_is_taken_back(simulated):
     simulated.configure(plugin="stock")
     simulated.apply("halves")
     env = {"CONFIG_FILE": str(simulated.plugin_config)}
-    with subprocess.Popen(["nvidia-device-plugin", "60"], executable=shutil.which("sleep"), env=env):
+    mortal = partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)  # Also under nohup.
+    command = {"args": ["nvidia-device-plugin", "60"], "executable": shutil.which("sleep")}
+    with subprocess.Popen(**command, env=env, preexec_fn=mortal):
         document = simulated.apply("quarters", exits=5)
 
     assert (codes(document)[0], document["profile"]["effective"]) == ("plugin-exited", "halves")

@@ -12,9 +12,9 @@ from tests.faults.machine import crash_everywhere, walk
 NONE, STOCK, BUILTIN = range(3)
 
 
-@pytest.mark.parametrize("seed", [NONE, STOCK, BUILTIN])
-def test_the_promises_hold_through_changes_and_faults(seed):
-    tally = walk(seed, 150)
+@pytest.mark.parametrize("plugin", [NONE, STOCK, BUILTIN])
+def test_the_promises_hold_through_changes_and_faults(plugin):
+    tally = walk(plugin, 125) + walk(plugin + 3, 125)
     assert all(tally[outcome] for outcome in ("converged", "degraded", "blocked", "crashed"))
 
 
