@@ -32,6 +32,10 @@ class Deaths:
     def descriptors(self) -> list[int]:
         return [ward.handle for ward in self._wards if ward.handle is not None]
 
+    @property
+    def must_poll(self) -> bool:
+        return any(ward.handle is None for ward in self._wards)
+
     def watch(self, facts: Facts) -> None:
         self.close()
         self._wards = [

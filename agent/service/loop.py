@@ -14,6 +14,8 @@ from agent.service.wishes import Wishes
 
 POLL_SECONDS = 0.5
 """How often files are looked at. Unlike inotify, a poll sees through links and network mounts."""
+REST_SECONDS = 5.0
+"""In its place when all but a pause announces itself, since each wake-up costs CPU on every node."""
 
 
 @dataclass(frozen=True)
@@ -59,4 +61,7 @@ class Loop:
             left = self.steward.next_pass - time.monotonic()
             if self.sentry.alarmed() or self.wishes.changed() or self.signals.wakeup.is_set() or left <= 0:
                 return
-            self.signals.wakeup.wait(min(left, POLL_SECONDS), self.sentry.descriptors)
+            polling = self.wishes.settings.source or self.wishes.settings.config or self.sentry.must_poll
+            self.signals.wakeup.wait(
+                min(left, POLL_SECONDS if polling else REST_SECONDS), self.sentry.descriptors
+            )

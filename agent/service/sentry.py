@@ -24,6 +24,10 @@ class Sentry:
         """One of them turns readable when it is worth asking `alarmed`."""
         return [*self._deaths.descriptors, *self._watcher.descriptors]
 
+    @property
+    def must_poll(self) -> bool:
+        return self._deaths.must_poll
+
     def watch_daemons(self, seen: Assessment | None) -> None:
         if seen:
             self._deaths.watch(seen.facts)
