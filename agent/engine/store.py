@@ -115,7 +115,7 @@ class Store:
 
     def pause_notes(self) -> list[Problem]:
         until = self.paused_until()
-        message = f"`agent run` takes no step until {timestamp(until)}"
+        message = f"no step is taken until {timestamp(until)}"
         return [warning("paused", message, "`agent resume` ends the pause")] if until > time.time() else []
 
     def pause(self, until: float) -> None:

@@ -119,7 +119,8 @@ def _gpu_steps(layout: Layout, facts: Facts, changing: Collection[str], force: b
 def _stray_steps(layout: Layout, facts: Facts, changing: Collection[str], force: bool) -> Iterator[EndStray]:
     for stray in facts.strays:
         gpus, idle = facts.gpus_of(stray), is_idle(stray, facts)
-        if idle or (force and any(gpu in changing or layout.daemon_of(gpu) for gpu in gpus)):
+        in_the_way = any(gpu in changing or layout.daemon_of(gpu) for gpu in gpus)
+        if idle or not layout.gpus or (force and in_the_way):
             before = f"orphaned, pid {stray.process.pid}"
             yield EndStray(
                 gpus=gpus,

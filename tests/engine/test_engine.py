@@ -238,6 +238,18 @@ def test_reset_needs_consent_too(simulated):
     assert simulated.agent("reset", "--on-busy", "force")["daemons"] == []
 
 
+def test_reset_is_not_done_while_an_orphaned_server_has_clients(simulated):
+    simulated.apply("quarters", "--keep-compute-mode")
+    simulated.sim.add_client(0, pipe_dir=simulated.pipe_dir)
+    simulated.sim.kill_daemon()
+
+    simulated.agent("reset", exits=4)
+    assert len(simulated.sim.clients()) == 1
+
+    simulated.agent("reset", "--on-busy", "force")
+    assert simulated.sim.servers() == []
+
+
 def test_an_edited_plugin_config_is_published_again(simulated):
     simulated.configure(plugin="stock")
     simulated.apply("quarters")
