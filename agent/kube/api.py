@@ -98,22 +98,25 @@ class Api:
         }
         server, response = self._within(
             time.monotonic() + self.timeout,
-            lambda: self._send("watch", target, query, None, silence=seconds + self.timeout),
+            lambda tried: self._send("watch", target, query, None, seconds + self.timeout, tried),
         )
         return Stream(server, target, response)
 
     def _call(
         self, verb: str, target: Target, query: Mapping[str, str] | None, body: bytes | None, deadline: float
     ) -> bytes:
-        return self._within(deadline, lambda: self._send(verb, target, query, body, self.timeout)[1].data)
+        return self._within(
+            deadline, lambda tried: self._send(verb, target, query, body, self.timeout, tried)[1].data
+        )
 
-    def _within(self, deadline: float, call: Callable[[], T]) -> T:
+    def _within(self, deadline: float, call: Callable[[list[str]], T]) -> T:
         """Socket timeouts cover neither DNS, a credential plugin nor a reply that drips, so use a thread."""
         result: Future[T] = Future()
+        tried: list[str] = []  # The call's own note of its server: another call may disconnect meanwhile.
 
         def run() -> None:
             try:
-                result.set_result(call())
+                result.set_result(call(tried))
             except Exception as failure:
                 result.set_exception(failure)
 
@@ -123,9 +126,8 @@ class Api:
         except KubeError:
             raise
         except Exception as failure:  # urllib3, ssl, or the `kubernetes` package as it renews a token.
-            connection = self._connection
             self.disconnect()
-            raise _unreachable(connection.server if connection else None, failure) from failure
+            raise _unreachable(tried[-1] if tried else None, failure) from failure
 
     def disconnect(self) -> None:
         """Make the next call read the configuration again, and use none of the connections now open."""
@@ -143,12 +145,19 @@ class Api:
             self._connecting.release()
 
     def _send(
-        self, verb: str, target: Target, query: Mapping[str, str] | None, body: bytes | None, silence: float
+        self,
+        verb: str,
+        target: Target,
+        query: Mapping[str, str] | None,
+        body: bytes | None,
+        silence: float,
+        tried: list[str],
     ) -> tuple[str, urllib3.BaseHTTPResponse]:
         path, selector = target.locate(verb)
         parameters = urlencode({**selector, **(query or {})})
         for _ in range(2):
             connection = self._connect()
+            tried.append(connection.server)
             response = connection.pool.request(
                 _METHODS[verb],
                 f"{connection.server}{path}?{parameters}".rstrip("?"),

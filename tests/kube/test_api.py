@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -50,6 +51,17 @@ def test_a_reply_that_never_ends_meets_the_time_limit(server, api, fault):
     api.timeout = 0.3
     server.faults["get"].append(fault)
     assert problem_of(read_labels, api, "gpu-1").message.endswith(f"{server.url}: no answer in time")
+
+
+def test_calls_that_time_out_together_all_blame_the_server(server, api):
+    read_labels(api, "gpu-1")
+    api.timeout = 1
+    server.faults["get"].extend([hang] * 2)
+    with ThreadPoolExecutor() as threads:
+        calls = [threads.submit(problem_of, read_labels, api, "gpu-1") for _ in range(2)]
+    assert {call.result().message for call in calls} == {
+        f"cannot reach the Kubernetes API at {server.url}: no answer in time"
+    }
 
 
 def test_a_credential_plugin_that_hangs_meets_the_time_limit(server, tmp_path):
