@@ -3,7 +3,7 @@
 from agent.kube.api import Api
 from agent.kube.errors import KubeError
 from agent.kube.eviction import Eviction, evict
-from agent.kube.fleet import Fleet, FleetNode, follow_fleet, read_fleet
+from agent.kube.fleet import Fleet, follow_fleet, read_fleet
 from agent.kube.objects import read_configmap, read_labels
 from agent.kube.reporter import NodeReporter
 from agent.kube.status import NodeStatus
@@ -14,7 +14,6 @@ __all__ = [
     "ConfigMapWatch",
     "Eviction",
     "Fleet",
-    "FleetNode",
     "KubeError",
     "NodeReporter",
     "NodeStatus",

@@ -69,5 +69,5 @@ def from_annotation(text: str) -> NodeStatus | None:
     try:
         known = msgspec.json.decode(text, type=_Versioned).format_version == FORMAT_VERSION
         return msgspec.json.decode(text, type=NodeStatus) if known else None
-    except ValueError:
+    except (ValueError, RecursionError):
         return None

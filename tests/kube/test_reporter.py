@@ -62,6 +62,12 @@ def test_a_failed_patch_or_event_is_retried_and_the_event_keeps_its_name(server,
     assert len(caplog.records) == 2
 
 
+def test_an_annotation_too_deep_to_read_is_written_anew(server, api, reporting):
+    server.object["metadata"]["annotations"] = {STATUS_ANNOTATION: '{"a":' + "[" * 100_000}
+    reporting(api, "gpu-1", CONVERGED)
+    until(lambda: server.seen("patch"))
+
+
 def test_a_server_that_hangs_blocks_neither_report_nor_stop(server, kubeconfig, reporting):
     server.faults["get"].append(hang)
     reporter = reporting(Api(kubeconfig, timeout=3600), "gpu-1", CONVERGED)
