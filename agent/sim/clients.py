@@ -29,7 +29,6 @@ class Launch:
     gpu: str
     uid: int
     graphics: bool = False
-    mig: int | None = None
     env: dict[str, str] = field(default_factory=dict)
 
     def start(self, folder: Path) -> int:
@@ -66,7 +65,6 @@ class Launch:
             started=start_time(pid),
             name=self.name,
             gpu=self.gpu,
-            mig=self.mig,
             uid=self.uid,
             env=self.env,
             daemon=daemon,

@@ -16,6 +16,7 @@ from agent.sim.process import Process, start_time
 from agent.sim.state import ComputeMode, Node, NodeFile
 
 MIB = 1 << 20
+NO_INSTANCE = 0xFFFFFFFF
 GONE = Process(pid=0, started=0)
 RESERVED_MIB, CONTEXT_MIB, SERVER_MIB = 384, 256, 28
 COMPUTE_MODES: dict[ComputeMode, int] = {
@@ -144,7 +145,6 @@ class Nvml:
     def nvmlDeviceSetComputeMode(self, handle: Handle, mode: int) -> None:
         names = {number: name for name, number in COMPUTE_MODES.items()}
         _require(mode in names, pynvml.NVML_ERROR_INVALID_ARGUMENT)
-        _require(self._node.root, pynvml.NVML_ERROR_NO_PERMISSION)
         with self._file.edit() as node:
             gpu = node.gpus[handle.card.index]
             gpu.compute_mode = names[mode]
@@ -156,7 +156,6 @@ class Nvml:
 
     @_call
     def nvmlDeviceSetPersistenceMode(self, handle: Handle, mode: int) -> None:
-        _require(self._node.root, pynvml.NVML_ERROR_NO_PERMISSION)
         with self._file.edit() as node:
             node.gpus[handle.card.index].persistence = bool(mode)
 
@@ -227,16 +226,12 @@ class Nvml:
         events.gpus.clear()
 
     @_call
-    def nvmlDeviceGetSupportedEventTypes(self, handle: Handle) -> int:
-        return int(pynvml.nvmlEventTypeXidCriticalError)
-
-    @_call
     def nvmlDeviceRegisterEvents(self, handle: Handle, types: int, events: EventSet) -> None:
         if types & pynvml.nvmlEventTypeXidCriticalError:
             events.gpus.add(handle.card.uuid)
 
     @_call
-    def nvmlEventSetWait(self, events: EventSet, timeout_ms: int) -> SimpleNamespace:
+    def nvmlEventSetWait_v2(self, events: EventSet, timeout_ms: int) -> SimpleNamespace:
         deadline = time.monotonic() + timeout_ms / 1000
         while True:
             for uuid, xid in self._read().xids[events.seen :]:
@@ -246,13 +241,11 @@ class Nvml:
                         device=Handle(next(card for card in self._hardware.cards if card.uuid == uuid)),
                         eventType=pynvml.nvmlEventTypeXidCriticalError,
                         eventData=xid,
-                        gpuInstanceId=0xFFFFFFFF,
-                        computeInstanceId=0xFFFFFFFF,
+                        gpuInstanceId=NO_INSTANCE,
+                        computeInstanceId=NO_INSTANCE,
                     )
             _require(time.monotonic() < deadline, pynvml.NVML_ERROR_TIMEOUT)
             time.sleep(min(0.05, timeout_ms / 1000))
-
-    nvmlEventSetWait_v2 = nvmlEventSetWait  # noqa: N815
 
     def _read(self) -> Node:
         try:
@@ -296,23 +289,23 @@ class Nvml:
     def _processes(self, handle: Handle, *statuses: str) -> list[SimpleNamespace]:
         card = handle.card
         servers = [s for s in self._node.servers if card.uuid in s.gpus and s.alive]
-        found: list[tuple[int, int, int | None]] = [
-            (client.pid, CONTEXT_MIB, client.mig)
+        found = [
+            (client.pid, CONTEXT_MIB)
             for client in self._node.clients
             if client.gpu == card.uuid and client.status in statuses and client.alive
             if client.server in (None, *(server.pid for server in servers))
         ]
         if "compute" in statuses:
-            found += [(s.pid, SERVER_MIB, None) for s in servers if s.status != "INITIALIZING"]
+            found += [(s.pid, SERVER_MIB) for s in servers if s.status != "INITIALIZING"]
         return [
             SimpleNamespace(
                 pid=pid,
                 usedGpuMemory=mebibytes * MIB if card.model.memory_mib else None,
-                gpuInstanceId=0xFFFFFFFF if mig is None else _instance(Handle(card, mig)).gpu_instance,
-                computeInstanceId=0xFFFFFFFF if mig is None else 0,
+                gpuInstanceId=NO_INSTANCE,
+                computeInstanceId=NO_INSTANCE,
             )
-            for pid, mebibytes, mig in found
-            if handle.mig in (None, mig)
+            for pid, mebibytes in found
+            if handle.mig is None
         ]
 
 

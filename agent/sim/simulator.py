@@ -84,18 +84,13 @@ class Simulator:
         uid: int | None = None,
         graphics: bool = False,
         env: Mapping[str, str] | None = None,
-        mig: int | None = None,
     ) -> int:
         """Returns once the client runs or is queued behind another uid. CUDA's refusal is a `NodeError`."""
         uuid = self._uuid(gpu)
-        if mig is not None and mig not in range(len(self.hardware.cards[gpu].model.mig or ())):
-            raise UsageError("no-such-sim-gpu", f"simulated GPU {gpu} has no MIG instance {mig}")
         variables = dict(env or {})
         if pipe_dir is not None:
             variables["CUDA_MPS_PIPE_DIRECTORY"] = str(pipe_dir)
-        return Launch(name, uuid, os.getuid() if uid is None else uid, graphics, mig, variables).start(
-            self.folder
-        )
+        return Launch(name, uuid, os.getuid() if uid is None else uid, graphics, variables).start(self.folder)
 
     def end_client(self, pid: int) -> None:
         self.client(pid).kill()
@@ -151,13 +146,6 @@ class Simulator:
                     daemon.memory_mib.pop(ordinal, None)
         return [daemon.pid for daemon in daemons]
 
-    def fault_server(self, gpu: int) -> None:
-        """A client's fatal fault: its server takes no new clients until the present ones have left."""
-        with self._file.edit() as node:
-            for server in node.servers:
-                if self._uuid(gpu) in server.gpus:
-                    server.status = "FAULT"
-
     def set_compute_mode(self, gpu: int, mode: ComputeMode) -> None:
         """Lasts even without persistence mode, as under nvidia-persistenced."""
         if mode not in get_args(ComputeMode):
@@ -193,11 +181,6 @@ class Simulator:
                 for process in (*node.clients, *node.servers):
                     process.kill()
                 node.gpus = self._healthy_node().gpus
-
-    def set_root(self, root: bool) -> None:
-        """Whether NVML takes its caller for root. At first it does, whoever calls."""
-        with self._file.edit() as node:
-            node.root = root
 
     def fault(
         self,

@@ -57,7 +57,7 @@ class Daemon(MpsProcess):
 @dataclass(kw_only=True)
 class Server(MpsProcess):
     daemon: int
-    status: Literal["INITIALIZING", "ACTIVE", "FAULT"] = "INITIALIZING"
+    status: Literal["INITIALIZING", "ACTIVE"] = "INITIALIZING"
     retiring: bool = False
 
 
@@ -77,7 +77,6 @@ class Client(Process):
     uid: int
     env: dict[str, str]
     status: Literal["compute", "graphics", "connecting", "queued", "mps", "refused", "terminated"]
-    mig: int | None = None
     daemon: int | None = None
     awaited_server: int | None = None
     server: int | None = None
@@ -107,7 +106,6 @@ class Node:
     runtime: list[str] = field(default_factory=list)
     """The interpreter and the import path that the launchers were written for."""
     driver_error: int | None = None
-    root: bool = True
     daemons: list[Daemon] = field(default_factory=list)
     servers: list[Server] = field(default_factory=list)
     clients: list[Client] = field(default_factory=list)
@@ -166,9 +164,6 @@ class Node:
                 client.status, client.server = "refused", None
                 client.refusal = "MPS went away (CUDA error 806)"
         self.clients = [client for client in self.clients if client.alive]
-        for server in self.servers:
-            if server.status == "FAULT" and not self.clients_of(server):
-                server.status = "ACTIVE"
         for gpu in self.gpus:
             self.settle_mode(gpu)
 

@@ -126,17 +126,6 @@ def test_a_multi_user_server_of_555_serves_every_uid(simulate):
     assert mps.run("-v").returncode == 1
 
 
-def test_a_faulted_server_refuses_clients_until_the_old_ones_leave(node, mps):
-    client = mps.join()
-    node.fault_server(2)
-
-    assert mps.ask(f"get_server_status {node.servers()[0].pid}") == ["FAULT"]
-    with pytest.raises(NodeError, match="807"):
-        mps.join()
-    node.end_client(client)
-    assert node.client(mps.join()).status == "mps"
-
-
 def test_a_pre_volta_gpu_takes_16_clients(simulate):
     node = simulate("p100")
     mps = program(node)

@@ -109,13 +109,13 @@ def test_only_new_xids_of_registered_gpus_arrive(either):
     node.xid(0, 48)
     node.xid(2, 79)
 
-    event = nvml.nvmlEventSetWait(events, 1000)
+    event = nvml.nvmlEventSetWait_v2(events, 1000)
     assert (nvml.nvmlDeviceGetUUID(event.device), event.eventType, event.eventData) == (
         node.uuids[2],
         XID,
         79,
     )
-    assert error_of(nvml.nvmlEventSetWait, events, 10) == pynvml.NVML_ERROR_TIMEOUT
+    assert error_of(nvml.nvmlEventSetWait_v2, events, 10) == pynvml.NVML_ERROR_TIMEOUT
     nvml.nvmlEventSetFree(events)
 
 
@@ -152,16 +152,6 @@ def test_without_persistence_a_mode_lasts_only_while_the_gpu_is_in_use(simulate)
     assert node.compute_modes() == ["EXCLUSIVE_PROCESS", "DEFAULT"]
     node.end_client(client)
     assert node.compute_modes() == ["DEFAULT"] * 2
-
-
-def test_setting_a_mode_needs_root(simulate):
-    node = simulate()
-    nvml, gpus = started(node.nvml())
-
-    node.set_root(False)
-
-    with pytest.raises(pynvml.NVMLError_NoPermission):
-        nvml.nvmlDeviceSetComputeMode(gpus[0], nvml.NVML_COMPUTEMODE_PROHIBITED)
 
 
 def test_each_kind_of_process_has_its_own_list(simulate):
@@ -211,6 +201,14 @@ def test_a_fault_can_strike_one_call_on_one_gpu(simulate):
     nvml.nvmlDeviceSetPersistenceMode(gpus[1], 1)
     assert error_of(nvml.nvmlDeviceSetPersistenceMode, gpus[2], 1) == pynvml.NVML_ERROR_IN_USE
     assert node.persistence_modes() == [True, False, False]
+
+
+def test_a_fault_can_strike_the_wait_for_xids(simulate):
+    node = simulate("1xl4")
+    nvml, _ = started(node.nvml())
+    node.fault("nvmlEventSetWait_v2")
+
+    assert error_of(nvml.nvmlEventSetWait_v2, nvml.nvmlEventSetCreate(), 0) == pynvml.NVML_ERROR_UNKNOWN
 
 
 def test_cards_differ_in_what_they_support(simulate):

@@ -100,8 +100,6 @@ class Servers:
             client.limits = cuda.client_limits(client, server, self.daemon)
 
     def _refusal(self, client: Client, server: Server) -> str | None:
-        if server.status == "FAULT":
-            return "the MPS server is recovering from a fault (CUDA error 807)"
         if not cuda.sees(client, server.gpus):
             return "that daemon, or the client's CUDA_VISIBLE_DEVICES, hides the GPU (CUDA error 100)"
         if not self.node.admits(client.gpu, server):
