@@ -7,7 +7,16 @@ import click
 
 from agent.cli import wiring
 from agent.cli.options import merge, node_flags
-from agent.cli.output import json_option, paint, print_json, printable, problem_text, table
+from agent.cli.output import (
+    json_option,
+    paint,
+    paragraphs,
+    print_json,
+    printable,
+    problem_text,
+    simulation_banner,
+    table,
+)
 from agent.doctor.case import gather
 from agent.doctor.diagnosis import Check, Diagnosis
 from agent.doctor.examination import examine
@@ -50,12 +59,12 @@ def _settings(flags: dict[str, Any]) -> tuple[Settings, Problem | None]:
 
 def _text(diagnosis: Diagnosis) -> str:
     sections = (
-        paint("SIMULATED NODE: no real GPU is touched", "magenta", bold=True) if diagnosis.simulated else "",
+        simulation_banner(diagnosis.simulated),
         table(["CHECK", "OUTCOME", "DETAIL"], [_row(check) for check in diagnosis.checks]),
         "\n".join(map(problem_text, diagnosis.problems)),
         _verdict(diagnosis),
     )
-    return "\n\n".join(section for section in sections if section)
+    return paragraphs(sections)
 
 
 def _row(check: Check) -> list[str]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from agent.cli.output import json_option, print_json, printable, problem_text, table
+from agent.cli.output import json_option, print_json, printable, problem_text, progress, table
 from agent.model.report import State
 from agent.model.settings import Settings, parse_duration
 
@@ -62,13 +62,10 @@ def fleet(selector: str | None, node_label: str, wait: bool, timeout: float | No
 
 
 def _last(readings: Iterable[Fleet]) -> Fleet:
-    """The last reading. Progress goes to stderr, a line for each change."""
-    shown = None
-    for reading in readings:
-        progress = "; ".join(map(str, reading.problems)) or _summary(reading)
-        if progress != shown and reading.state.exit_code != 0:
-            click.echo(f"waiting: {progress}", err=True)
-            shown = progress
+    with progress() as show:
+        for reading in readings:
+            if reading.state.exit_code != 0:
+                show(f"waiting: {'; '.join(map(str, reading.problems)) or _summary(reading)}")
     return reading
 
 

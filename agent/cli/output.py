@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 import click
@@ -27,6 +27,14 @@ def paint(text: str, colour: str | None = None, *, bold: bool = False, dim: bool
 def printable(text: str) -> str:
     """Keeps a process's name or a file's key from steering the terminal."""
     return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
+
+
+def simulation_banner(simulated: bool) -> str:
+    return paint("SIMULATED NODE: no real GPU is touched", "magenta", bold=True) if simulated else ""
+
+
+def paragraphs(sections: Iterable[str]) -> str:
+    return "\n\n".join(section for section in sections if section)
 
 
 def problem_text(problem: Problem) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from agent.cli.output import paint, printable, problem_text, table
+from agent.cli.output import paint, paragraphs, printable, problem_text, simulation_banner, table
 from agent.model.profile import Strategy
 from agent.model.report import GpuReport, Report, ShareReport, State, StepReport
 from agent.node.nvml import DRIVER_SILENT
@@ -13,7 +13,7 @@ _COLOURS = {State.FAILED: "red", State.BLOCKED: "red", State.DEGRADED: "yellow",
 
 def report_text(report: Report, command: str) -> str:
     sections = (
-        paint("SIMULATED NODE: no real GPU is touched", "magenta", bold=True) if report.simulated else "",
+        simulation_banner(report.simulated),
         _gpus(report.gpus),
         _differences(report),
         steps_text(report.steps, "Steps" if command in ("plan", "status") else "Steps taken"),
@@ -21,7 +21,7 @@ def report_text(report: Report, command: str) -> str:
         "\n".join(map(problem_text, report.problems)),
         _verdict(report, command),
     )
-    return "\n\n".join(section for section in sections if section)
+    return paragraphs(sections)
 
 
 def state_text(state: State) -> str:

@@ -3,7 +3,7 @@
 import click
 
 from agent import profiles
-from agent.cli.output import json_option, print_json, problem_text
+from agent.cli.output import json_option, paragraphs, print_json, problem_text
 from agent.model.problems import errors
 from agent.profiles.report import Validation, Verdict
 
@@ -39,7 +39,7 @@ def _text(validation: Validation) -> str:
         "\n".join(_verdict_text(verdict) for verdict in validation.profiles),
         ", ".join(f"{count} {noun}{'' if count == 1 else 's'}" for noun, count in counts.items()),
     )
-    return "\n\n".join(section for section in sections if section)
+    return paragraphs(sections)
 
 
 def _verdict_text(verdict: Verdict) -> str:
