@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
+from typing import Literal
 
 from agent.model.problems import Problem, errors
 from agent.model.profile import UNSHARED, Profile, Strategy
@@ -40,7 +41,7 @@ class Verdict(Value, frozen=True):
 class Validation(Value, frozen=True, kw_only=True):
     """The output of `agent validate --json`."""
 
-    format_version: int = 1
+    format_version: Literal[1] = 1
     """Rises when a field is removed or changes its meaning."""
     valid: bool
     """True when no problem is an error."""
