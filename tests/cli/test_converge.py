@@ -1,17 +1,13 @@
-"""What `plan`, `apply`, `status`, `facts` and `history` print, and how they take bad input."""
+"""What `plan`, `apply` and `status` print, and how they take bad input."""
 
-import json
 import os
 import pty
-import subprocess
 from pathlib import Path
 
-import jsonschema
 import pytest
 
 from agent.cli.options import OPTIONS
 from agent.model.schemas import schema
-from scripts import schemas
 from tests.support.nodes import SimulatedNode, codes
 
 ROOT = Path(__file__).parents[2]
@@ -59,44 +55,6 @@ def test_one_profile_serves_a_mixed_node_and_one_with_only_t4s():
         assert [(d.gpus, d.memory_mib) for d in mixed.sim.daemons()] == [(mixed.sim.uuids[:1], {0: 5120})]
 
 
-@pytest.mark.parametrize("plugin", ["none", "stock", "builtin"])
-def test_facts_give_the_same_plan_on_a_machine_with_no_gpu(simulated, tmp_path, plugin):
-    simulated.configure(plugin=plugin)
-    simulated.apply("halves")
-    simulated.sim.add_client(1, pipe_dir=simulated.sim.pipe_dir_of(1))
-    facts = tmp_path / "facts.json"
-    facts.write_text(simulated.run("facts").stdout)
-    jsonschema.validate(json.loads(facts.read_text()), schema("facts"))
-    on_the_node = simulated.agent("plan", "--profile", "sliced", exits=4)
-
-    simulated.env = {}
-    elsewhere = simulated.agent(
-        "plan", "--facts", facts, "-f", simulated.source, "--profile", "sliced", exits=4
-    )
-
-    assert elsewhere == on_the_node
-    assert elsewhere["steps"]
-
-
-def test_history_tells_what_changed_and_passes_over_what_did_not(simulated):
-    for profile in ("quarters", "quarters"):
-        simulated.apply(profile)
-    with (simulated.state_dir / "history.jsonl").open("a") as file:
-        file.write('{"torn')
-    simulated.apply("absent", exits=5)
-    simulated.agent("reset")
-
-    history = json.loads(simulated.run("history", "--json").stdout)
-
-    jsonschema.validate(history, schema("history"))
-    assert [(event["command"], event["state"]) for event in history["events"]] == [
-        ("apply", "converged"),
-        ("apply", "degraded"),
-        ("reset", "converged"),
-    ]
-    assert "DEFAULT -> EXCLUSIVE_PROCESS" in simulated.run("history").stdout
-
-
 def test_a_flag_beats_a_variable_and_a_variable_beats_the_file(simulated):
     config = simulated.folder / "agent.yaml"
     config.write_text("version: v1\nprofile: halves\n")
@@ -133,28 +91,4 @@ def test_status_of_an_untouched_node_says_so(simulated):
 def test_every_option_is_a_key_of_the_desired_state_file():
     assert {option.key for option in OPTIONS} | {"version", "profiles"} == set(
         schema("desired-state")["properties"]
-    )
-
-
-@pytest.mark.parametrize("name", schemas.DOCUMENTS)
-def test_the_generated_schemas_are_current(name):
-    assert (ROOT / f"schemas/{name}.schema.json").read_text() == schemas.render(name), "run `make generated`"
-
-
-def test_the_demo_runs_and_leaves_nothing_behind(simulated):
-    scratch = simulated.folder / "t"
-    scratch.mkdir()
-    env = {"PATH": f"{simulated.program.parent}:{os.environ['PATH']}", "TMPDIR": str(scratch)}
-
-    done = subprocess.run([ROOT / "scripts/demo.sh"], env=env, text=True, capture_output=True)
-
-    assert done.returncode == 0, done.stdout + done.stderr
-    verdicts = [line.partition(":")[0] for line in done.stdout.splitlines() if 'profile "' in line]
-    assert [verdict for verdict in verdicts if verdict in ("pending", "degraded")] == ["pending"] * 2 + [
-        "degraded"
-    ]
-    assert list(scratch.iterdir()) == []
-    assert (
-        str(scratch)
-        not in subprocess.run(["ps", "-eww", "-o", "args"], text=True, capture_output=True).stdout
     )

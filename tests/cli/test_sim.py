@@ -1,5 +1,4 @@
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -7,8 +6,7 @@ import pytest
 
 from agent.sim import Simulator
 from tests.sim.program import Program, alive
-
-AGENT = Path(sys.executable).with_name("agent")
+from tests.support.nodes import AGENT
 
 
 @pytest.fixture

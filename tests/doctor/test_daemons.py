@@ -5,7 +5,8 @@ import pytest
 
 from agent.model.problems import NodeError
 from agent.node import control
-from tests.doctor.visits import apply, until, visit
+from tests.doctor.visits import apply, visit
+from tests.support.lab import until
 from tests.support.nodes import SimulatedNode, mps
 
 

@@ -5,7 +5,7 @@ from tests.support.nodes import SimulatedNode
 
 
 @pytest.fixture(autouse=True)
-def no_source(simulated):
+def _unshared_by_default(simulated):
     simulated.configure(profile="unshared")
 
 

@@ -23,11 +23,15 @@ sys.stdin.read()
 """
 
 
+@pytest.fixture(autouse=True)
+def _plugin_directory(simulated):
+    simulated.sockets = simulated.kubelet_dir / "device-plugins"
+    simulated.sockets.mkdir(parents=True)
+
+
 @pytest.fixture
 def node(simulated):
     """Six time-sliced shares under the stock plugin. Doctor is told neither that nor the profile."""
-    simulated.sockets = simulated.kubelet_dir / "device-plugins"
-    simulated.sockets.mkdir(parents=True)
     apply(simulated, "sliced", "--plugin", "stock")
     return simulated
 
@@ -108,8 +112,6 @@ def test_the_plugin_of_another_kubelet_is_no_rival(node):
 
 
 def test_the_builtin_plugin_must_be_serving_and_alone(simulated):
-    simulated.sockets = simulated.kubelet_dir / "device-plugins"
-    simulated.sockets.mkdir(parents=True)
     apply(simulated, "sliced", "--plugin", "builtin")
     assert visit(simulated).errors == {"not-offered"}
 
@@ -123,8 +125,6 @@ def test_the_builtin_plugin_must_be_serving_and_alone(simulated):
 
 
 def test_a_plugin_on_a_bare_metal_node_matters_once_a_profile_is_in_force(simulated):
-    simulated.sockets = simulated.kubelet_dir / "device-plugins"
-    simulated.sockets.mkdir(parents=True)
     with listening(simulated):
         assert visit(simulated, "--profile", "sliced")["other-plugins"] == ("ok",)
         apply(simulated, "sliced")

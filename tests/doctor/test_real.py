@@ -6,8 +6,9 @@ import subprocess
 
 import pytest
 
-from tests.doctor.visits import Visit, apply, until, visit, visit_as_nobody
+from tests.doctor.visits import Visit, apply, visit, visit_as_nobody
 from tests.support.driver import CACHE
+from tests.support.lab import until
 from tests.support.nodes import StandInNode
 from tests.support.plugin import StandInPlugin
 from tests.support.users import NOBODY, agent_as_nobody, running

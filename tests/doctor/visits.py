@@ -2,7 +2,6 @@
 
 import json
 import os
-import time
 from pathlib import Path
 from unittest import mock
 
@@ -61,10 +60,3 @@ def visit_as_nobody(env, *words, mounts=":"):
     done = agent_as_nobody(env, "doctor", "--json", *words, mounts=mounts)
     assert done.stdout, done.stderr
     return Visit(done.stdout, done.returncode)
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.01)

@@ -105,7 +105,6 @@ class _Node:
 
     def agent(self, command, *words, exits=0):
         """The document of plan, apply, status or reset, checked against its schema."""
-
         done = self.run(command, "--json", *words)
         assert done.stdout, done.stderr
         document = json.loads(done.stdout)

@@ -67,10 +67,6 @@ class StandInPlugin:
         """One record for each SIGHUP. The load at start is not among them."""
         return self._loads()[1:]
 
-    def wait_for_reloads(self, count):
-        self._await(lambda: len(self.reloads) >= count)
-        return self.reloads
-
     def stop(self):
         self._process.kill()
         self._process.wait()
