@@ -1,6 +1,7 @@
 """What the chart makes of its values, judged by helm, a real API server and its controllers, and promtool."""
 
 import json
+import os
 import subprocess
 
 import pytest
@@ -166,6 +167,15 @@ def test_neither_a_profile_nor_observe_changes_the_mps_host_and_a_profile_restar
     assert pod_spec(render(observe=True, plugin="stock"), "-mps-host") == pod_spec(before, "-mps-host")
 
 
+@pytest.mark.parametrize(("fallbacks", "chosen"), [(["named"], "default"), ([], None)])
+def test_an_unlabelled_node_falls_back_only_as_the_values_say(tmp_path, fallbacks, chosen):
+    env = agent_env(render(config={"name": "mine", "fallbackStrategies": fallbacks}))
+    env = {name: value for name, value in env.items() if "FALLBACK" in name}
+    command = [AGENT, "plan", "--json", "--sim=l4", f"--state-dir={tmp_path}", "-f", ROOT / "profiles"]
+    done = subprocess.run(command, env=os.environ | env, capture_output=True)
+    assert json.loads(done.stdout)["profile"]["requested"] == chosen
+
+
 def test_a_pinned_mps_host_does_not_follow_the_agents_tag():
     objects = render(image={"repository": IMAGE, "tag": "new", "mpsHostTag": "old"})
     images = [pod_spec(objects, suffix)["containers"][0]["image"] for suffix in ("", "-mps-host")]
@@ -214,11 +224,12 @@ def test_values_of_nvidias_chart_carry_over_and_the_notes_name_those_without_eff
         "runtimeClassName": None,
         "nameOverride": "",
         "gfd": {"enabled": True},
+        "failOnInitError": True,
         "mps": {"root": "/run/mps/", "enableHostPID": True},
     }
     assert agent_env(render(**theirs))["GPU_SHARING_MPS_ROOT"] == "/run/mps"
     notes = Release(cluster, "theirs").install(flags=["--dry-run=server"], **theirs)
-    assert "have no effect here: gfd." in notes
+    assert "have no effect here: failOnInitError, gfd." in notes
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,11 @@
 {{- define "gpu-sharing.agentEnv" -}}
 {{- $config := .Values.config -}}
 {{- $configMap := include "gpu-sharing.configMap" . -}}
+{{- /* An empty variable would mean the agent's default, so an empty list is a lone comma. */ -}}
 {{- $options := dict
   "CONFIGMAP" (and $configMap (printf "%s/%s" .Release.Namespace $configMap))
   "PROFILE" ($config.default | default (ternary "" "unshared" (ne $configMap "")))
-  "FALLBACK_STRATEGIES" (join "," $config.fallbackStrategies)
+  "FALLBACK_STRATEGIES" (join "," $config.fallbackStrategies | default ",")
   "PLUGIN" .Values.plugin
   "PLUGIN_CONFIG" (eq .Values.plugin "stock" | ternary "/var/lib/gpu-sharing-agent/plugin/config.yaml" "")
   "ON_BUSY" (and .Values.reset (ne .Values.onBusy "force") | ternary "wait" .Values.onBusy)
