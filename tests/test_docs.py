@@ -46,6 +46,15 @@ def test_every_test_that_the_manual_names_exists():
     assert named - defined == set()
 
 
+def test_every_problem_code_of_a_real_node_is_in_the_manual():
+    files = set(ROOT.glob("agent/**/*.py")) - set(ROOT.glob("agent/sim/**/*.py"))
+    source = "".join(file.read_text() for file in files)
+    codes = set(re.findall(r'\b(?:error|warning|[A-Z]\w+Error)\(\s*"([a-z-]+)",', source))
+    manual = "".join(page.read_text() for page in PAGES)
+    assert len(codes) > 80
+    assert {code for code in codes if f"`{code}`" not in manual} == set()
+
+
 def test_the_command_reference_is_current():
     assert reference.PAGE.read_text() == reference.render(), "run `make generated`"
 
