@@ -20,7 +20,7 @@ from agent.model.facts import Facts
 from agent.model.problems import UsageError, errors, warning
 from agent.model.profile import Request
 from agent.model.report import Report, State
-from agent.model.settings import OnBusy, Placement, Plugin, Settings
+from agent.model.settings import OnBusy, Plugin, Settings
 from agent.model.value import replace
 from agent.node.launch import HOST_ABSENT
 from agent.service import delegation, selection
@@ -38,9 +38,7 @@ def plan(settings: Settings, check: bool, facts_file: str | None, as_json: bool)
     """Show what apply would do, and change nothing."""
     if facts_file:
         facts = _read_facts(facts_file)
-        given = {name for name in Placement.__struct_fields__ if name in settings.given}
-        placement = replace(facts.placement, **{name: getattr(settings.placement, name) for name in given})
-        seen = assess(_wish(replace(settings, placement=placement)), facts)
+        seen = assess(_wish(replace(settings, placement=settings.placement_over(facts.placement))), facts)
     else:
         seen = wiring.engine(settings).preview(_wish(settings))
     report = reports.foresee(seen)

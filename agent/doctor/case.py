@@ -15,7 +15,7 @@ from agent.model.layout import Layout
 from agent.model.problems import Problem, StateError
 from agent.model.profile import Request
 from agent.model.record import Record
-from agent.model.settings import Placement, Settings
+from agent.model.settings import Settings
 from agent.model.value import replace
 from agent.node import marker, processes
 from agent.node.node import Node
@@ -103,8 +103,7 @@ def gather(engine: Engine, request: Request | None, settings_problem: Problem | 
     except StateError as failure:
         record, remembered, state_problem = Record(), None, failure.problem
     if remembered:
-        given = {n: getattr(wish.placement, n) for n in Placement.__struct_fields__ if n in settings.given}
-        wish = replace(remembered, placement=replace(remembered.placement, **given))
+        wish = replace(remembered, placement=settings.placement_over(remembered.placement))
     # The name may have come from the --profile of the last apply, which doctor was not given.
     if request and not (remembered and any(p.code == "no-profile-chosen" for p in request.problems)):
         wish = replace(wish, request=request)
@@ -114,5 +113,5 @@ def gather(engine: Engine, request: Request | None, settings_problem: Problem | 
     remembers = not state_problem and bool(remembered or not settings_problem)
     if not remembers and (found := marker.read(wish.placement)):
         record = Record(pipe_dirs=tuple(daemon.pipe_dir for daemon in found.daemons))
-    seen = assess(wish, engine.observer.look(wish.placement, record))
+    seen = assess(wish, engine.facts(wish.placement, record))
     return Case(engine, seen, settings_problem, state_problem, remembers)

@@ -27,7 +27,7 @@ def state(case: Case) -> Findings:
         return
     if not case.remembers:
         yield Unknown("the desired-state file may name another directory")
-    if store.is_damaged():
+    if store.salvage()[1]:
         message = f"{store.directory}/state.json is damaged, and its spare copy stands in for it"
         yield warning("state-damaged", message, "check the disk; the next apply rebuilds the file")
     if store.directory.is_dir():

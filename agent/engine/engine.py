@@ -56,8 +56,10 @@ class Engine:
     observer: Observer
     store: Store
 
-    def facts(self, placement: Placement) -> Facts:
-        return self.observer.look(placement, self.store.load())
+    def facts(self, placement: Placement, record: Record | None = None) -> Facts:
+        """By the stored record, unless another is given."""
+        with self.observer.node.opened():
+            return self.observer.look(placement, record or self.store.load())
 
     def preview(self, wish: Wish) -> Assessment:
         """Takes no lock and writes nothing."""
@@ -78,7 +80,7 @@ class Engine:
 
     def apply(self, wish: Wish, manner: Manner) -> Outcome:
         try:
-            with self.store.locked():
+            with self.store.locked(), self.observer.node.opened():
                 return self._apply(wish, manner)
         except StateError as failure:
             ready = self._withdraw_if_untrue(wish.placement)
@@ -91,7 +93,7 @@ class Engine:
             )
 
     def _apply(self, wish: Wish, manner: Manner) -> Outcome:
-        stored, damaged = self.store.load(), self.store.is_damaged()
+        stored, damaged = self.store.salvage()
         work = Pass(self.observer, self.store, self._with_xids(stored, manner.xids), wish)
         if damaged:
             message = "state.json was damaged, and has been rebuilt from its spare copy"

@@ -73,16 +73,20 @@ class Store:
             return failure.problem.code == "state-locked"
 
     def load(self) -> Record:
+        return self.salvage()[0]
+
+    def salvage(self) -> tuple[Record, bool]:
+        """The record, and whether it had to come from the spare copy."""
         if problem := files.distrust(self._file):
             raise StateError(problem.code, problem.message, problem.fix)
         try:
-            return self._decode(self._file)
+            return self._decode(self._file), False
         except (FileNotFoundError, NotADirectoryError):
-            return self.blank
+            return self.blank, False
         except PermissionError as failure:
             raise StateError("state-unreadable", f"cannot read {self._file}", "run as root") from failure
         except (OSError, ValueError) as damage:
-            return self._from_spare(damage)
+            return self._from_spare(damage), True
 
     def save(self, record: Record) -> None:
         with self._writing():
@@ -92,13 +96,6 @@ class Store:
         """A second copy, as of the end of a pass. Failing to write it fails nothing."""
         with suppress(OSError):
             files.write(self._spare, msgspec.json.encode(record) + b"\n", durable=False)
-
-    def is_damaged(self) -> bool:
-        try:
-            self._decode(self._file)
-        except (OSError, ValueError) as failure:
-            return not isinstance(failure, FileNotFoundError | NotADirectoryError)
-        return False
 
     def clear(self) -> None:
         with self._writing():

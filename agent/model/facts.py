@@ -7,7 +7,7 @@ from agent.model.layout import Layout, Limits
 from agent.model.problems import Problem
 from agent.model.record import Receipt, Record
 from agent.model.settings import Placement
-from agent.model.value import Value, replace
+from agent.model.value import Value
 
 
 class Gpu(Value, frozen=True):
@@ -149,7 +149,7 @@ class Facts(Value, frozen=True, kw_only=True):
 
     @property
     def marker_placement(self) -> Placement:
-        return replace(self.placement, mps_root=self.record.mps_root or self.placement.mps_root)
+        return self.record.marker_placement(self.placement)
 
     def daemon_in(self, pipe_dir: str) -> Daemon | None:
         return next((daemon for daemon in self.daemons if daemon.pipe_dir == pipe_dir), None)

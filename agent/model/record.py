@@ -6,7 +6,7 @@ from agent.model.hardware import Card, ComputeMode
 from agent.model.layout import Limits
 from agent.model.problems import Problem
 from agent.model.settings import Placement
-from agent.model.value import Value
+from agent.model.value import Value, replace
 
 FORMAT_VERSION = 1
 
@@ -93,3 +93,7 @@ class Record(Value, frozen=True):
     """The digest of the device list that the built-in plugin last took."""
     xids: dict[str, Xid] = {}
     """Each GPU's latest, by UUID."""
+
+    def marker_placement(self, placement: Placement) -> Placement:
+        """The marker stays where it was first put, whatever `--mps-root` says now."""
+        return replace(placement, mps_root=self.mps_root or placement.mps_root)

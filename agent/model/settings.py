@@ -4,7 +4,7 @@ import re
 from enum import StrEnum
 from pathlib import Path
 
-from agent.model.value import Value
+from agent.model.value import Value, replace
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _PART = r"(\d{1,9}(?:\.\d+)?)\s*(ms|s|m|h|d)\s*"
@@ -83,3 +83,8 @@ class Settings(Value, frozen=True):
     log_format: str = "text"
     given: frozenset[str] = frozenset()
     """The fields, those of `placement` too, that the user set."""
+
+    def placement_over(self, stored: Placement) -> Placement:
+        """`stored`, but for the options that the user set."""
+        given = self.given.intersection(Placement.__struct_fields__)
+        return replace(stored, **{name: getattr(self.placement, name) for name in given})

@@ -8,10 +8,11 @@ import fcntl
 import gc
 import os
 import signal
+import socket
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from typing import NoReturn, TypeVar
+from contextlib import closing, suppress
+from typing import Generic, NoReturn, TypeVar
 
 import msgspec
 
@@ -23,69 +24,99 @@ _MOST_STUCK = 3
 _stuck: set[int] = set()
 
 
-def in_child(function: Callable[[], T], result: type[T], seconds: float) -> T:
-    """Raises `TimeoutError` if it hangs, and `ChildProcessError` if it crashes."""
-    _stuck.difference_update([pid for pid in _stuck if _reaped(pid)])
-    if len(_stuck) >= _MOST_STUCK:
-        raise TimeoutError
-    reading, writing = os.pipe()
-    try:
-        if not (pid := os.fork()):
-            _serve(function, writing, seconds)
-    except OSError:
-        os.close(reading)
-        raise
-    finally:
-        os.close(writing)
-    try:
-        reply = _read_line(reading, time.monotonic() + seconds)
-    finally:
-        os.close(reading)
+class Child(Generic[T]):
+    """The first call starts the process, which serves later calls too. A call that fails ends it."""
+
+    def __init__(self, function: Callable[[], T], result: type[T], seconds: float) -> None:
+        self._function, self._result, self._seconds = function, result, seconds
+        self._running: tuple[int, socket.socket] | None = None
+
+    def call(self) -> T:
+        """Raises `TimeoutError` if it hangs, and `ChildProcessError` if it crashes."""
+        self._running = self._running or self._start()
+        try:
+            reply = _ask(self._running[1], time.monotonic() + self._seconds)
+            if not reply.startswith(b"="):
+                raise ChildProcessError(reply.decode(errors="replace").strip())
+        except BaseException:
+            self.close()
+            raise
+        return msgspec.json.decode(reply[1:], type=self._result)
+
+    def close(self) -> None:
+        if not self._running:
+            return
+        (pid, line), self._running = self._running, None
         if not _reaped(pid):
             with suppress(ProcessLookupError):  # Where SIGCHLD is ignored, the kernel reaps it.
                 os.kill(pid, signal.SIGKILL)
+        line.close()
         if not wait_for(lambda: _reaped(pid), 1):
             _stuck.add(pid)
-    if not reply.endswith(b"\n"):
-        raise ChildProcessError("it crashed")
-    if not reply.startswith(b"="):
-        raise ChildProcessError(reply.decode(errors="replace").strip())
-    return msgspec.json.decode(reply[1:], type=result)
+
+    def _start(self) -> tuple[int, socket.socket]:
+        _stuck.difference_update([pid for pid in _stuck if _reaped(pid)])
+        if len(_stuck) >= _MOST_STUCK:
+            raise TimeoutError
+        ours, theirs = socket.socketpair()
+        with theirs:
+            try:
+                if not (pid := os.fork()):
+                    _serve(self._function, theirs.fileno(), self._seconds)
+            except OSError:
+                ours.close()
+                raise
+        return pid, ours
 
 
-def _serve(function: Callable[[], object], pipe: int, seconds: float) -> NoReturn:
+def in_child(function: Callable[[], T], result: type[T], seconds: float) -> T:
+    """One call, in a process of its own."""
+    with closing(Child(function, result, seconds)) as child:
+        return child.call()
+
+
+def _serve(function: Callable[[], object], line: int, seconds: float) -> NoReturn:
     try:
-        # If the agent is killed, a call that returns late must not go on to change a GPU.
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.setitimer(signal.ITIMER_REAL, seconds + 1)
-        # A child that is stuck must hold neither the agent's lock, nor its sockets, nor its output.
         gc.disable()
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        # A child that is stuck must hold neither the agent's lock, nor its sockets, nor its output.
         signal.set_wakeup_fd(-1)
-        pipe = fcntl.fcntl(pipe, fcntl.F_DUPFD, 3)  # It is a standard stream if those were closed.
+        line = fcntl.fcntl(line, fcntl.F_DUPFD, 3)  # It is a standard stream if those were closed.
         null = os.open(os.devnull, os.O_RDWR)
         for stream in range(3):
             os.dup2(null, stream)
-        os.closerange(3, pipe)
-        os.closerange(pipe + 1, min(os.sysconf("SC_OPEN_MAX"), 1 << 16))
-        try:
-            reply = b"=" + msgspec.json.encode(function())
-        except Exception as failure:
-            reply = repr(failure).encode()
-        with os.fdopen(pipe, "wb") as file:
-            file.write(reply + b"\n")
+        os.closerange(3, line)
+        os.closerange(line + 1, min(os.sysconf("SC_OPEN_MAX"), 1 << 16))
+        with os.fdopen(line, "wb") as replies:
+            while os.read(line, 1):
+                # If the agent is killed, a call that returns late must not go on to change a GPU.
+                signal.setitimer(signal.ITIMER_REAL, seconds + 1)
+                replies.write(_reply(function) + b"\n")
+                replies.flush()
+                signal.setitimer(signal.ITIMER_REAL, 0)
     finally:
         os._exit(0)
 
 
-def _read_line(pipe: int, deadline: float) -> bytes:
+def _reply(function: Callable[[], object]) -> bytes:
+    try:
+        return b"=" + msgspec.json.encode(function())
+    except Exception as failure:
+        return repr(failure).encode()
+
+
+def _ask(line: socket.socket, deadline: float) -> bytes:
     reply = b""
-    while not reply.endswith(b"\n"):
-        if not readable([pipe], deadline - time.monotonic()):
+    with suppress(ConnectionError):
+        line.send(b"?", socket.MSG_NOSIGNAL)
+        while readable([line.fileno()], deadline - time.monotonic()):
+            if not (chunk := line.recv(1 << 16)):
+                break
+            if (reply := reply + chunk).endswith(b"\n"):
+                return reply
+        else:
             raise TimeoutError
-        if not (chunk := os.read(pipe, 1 << 16)):
-            break
-        reply += chunk
-    return reply
+    raise ChildProcessError("it crashed")
 
 
 def _reaped(pid: int) -> bool:

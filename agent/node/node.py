@@ -2,8 +2,10 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from agent.model.facts import Facts, Gpu
@@ -35,8 +37,17 @@ class Node:
     def simulated(self) -> bool:
         return self.settings.sim is not None
 
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """The looks in this block share NVML, which is let go of at its end."""
+        try:
+            yield
+        finally:
+            if self._nvml:
+                self._nvml.close()
+
     def observe(self, placement: Placement, record: Record) -> Facts:
-        """Writes nothing. The shares' holders are left for the caller to add."""
+        """Only within `opened`. Writes nothing. The shares' holders are left for the caller to add."""
         boot_id = self.system.boot_id()
         reading, gpus = self._gpus(record, boot_id)
         census = self._census(placement, record, gpus)
@@ -44,7 +55,7 @@ class Node:
             # Whoever ended between the two looks would pass for a process outside MPS.
             again = {gpu.card: gpu for gpu in self._gpus(record, boot_id)[1]}
             gpus = tuple(_still_there(gpu, again.get(gpu.card, gpu)) for gpu in gpus)
-        placement_now = replace(placement, mps_root=record.mps_root or placement.mps_root)
+        marked_at = record.marker_placement(placement)
         config = placement.plugin_config if placement.plugin is Plugin.STOCK else None
         config = config or (record.published.path if record.published else None)
         return Facts(
@@ -60,8 +71,8 @@ class Node:
             strays=census.strays,
             other_daemons=census.others,
             untrusted=census.untrusted,
-            marked=os.path.lexists(placement_now.marker),
-            marker=marker.read(placement_now),
+            marked=os.path.lexists(marked_at.marker),
+            marker=marker.read(marked_at),
             published=stock.published_digest(config) if config else None,
             config_problem=stock.obstacle(config) if config else None,
             record=record,
@@ -72,20 +83,27 @@ class Node:
         return Daemons(self.driver, placement, host, shm_size, self.simulated, driver_version)
 
     def set_modes(self, steps: Sequence[SetComputeMode]) -> None:
-        if not self.driver.nvml:
+        if not self._nvml:
             raise NodeError("driver-not-found", f"{NVML} is gone")
-        Nvml(self.load_nvml, self.driver.nvml, len(self.system.pci_gpus())).set_modes(steps)
+        self._nvml.set_modes(steps)
+
+    @cached_property
+    def _nvml(self) -> Nvml | None:
+        return Nvml(self.load_nvml, self.driver.nvml, self._on_bus) if self.driver.nvml else None
+
+    @cached_property
+    def _on_bus(self) -> int:
+        return len(self.system.pci_gpus())
 
     def _gpus(self, record: Record, boot_id: str) -> tuple[Reading, tuple[Gpu, ...]]:
-        on_bus = len(self.system.pci_gpus())
         remembered = record.last_good.cards if record.last_good else ()
-        if self.driver.nvml:
-            reading = Nvml(self.load_nvml, self.driver.nvml, on_bus).read()
+        if self._nvml:
+            reading = self._nvml.read()
         else:
             reading = Reading(problem=self.driver.not_found("driver-not-found", NVML))
         if reading.problem:
             no_driver = reading.problem.code in (DRIVER_ABSENT, "driver-not-found")
-            if no_driver and not on_bus and not remembered:
+            if no_driver and not self._on_bus and not remembered:
                 return Reading(), ()
             return reading, tuple(Gpu(card, "unreadable", "the driver cannot be used") for card in remembered)
         xids = roster.live_xids(record.xids, boot_id, time.clock_gettime(time.CLOCK_BOOTTIME))

@@ -2,6 +2,7 @@
 
 import queue
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -16,7 +17,7 @@ from agent.model.problems import NodeError, Problem, error
 from agent.model.steps import SetComputeMode
 from agent.model.value import Value
 from agent.node.binding import Binding
-from agent.node.child import in_child
+from agent.node.child import Child, in_child
 from agent.node.devices import COMPUTE_MODES, describe, is_denial, read_gpu
 
 T = TypeVar("T")
@@ -25,6 +26,7 @@ PATIENCE = 8.0
 """Seconds without progress."""
 WAKE_SECONDS = 3.0
 """For one GPU that has no persistence mode."""
+_HELD_UP_SECONDS = 0.01
 
 DRIVER_SILENT, DRIVER_ABSENT = "driver-silent", "driver-not-loaded"
 _DRIVER_FAULTS = {
@@ -45,23 +47,35 @@ class Reading(Value, frozen=True):
 
 
 class Nvml:
-    """`expected` is how many GPUs the PCI bus has, each of which `nvmlInit` may have to wake."""
+    """`expected` is how many GPUs the PCI bus has, each of which `nvmlInit` may have to wake.
+
+    Reads share one process, and so one waking, for as long as all is well, or until `close`.
+    """
 
     def __init__(self, load: Callable[[Path], Binding], library: Path, expected: int) -> None:
         self._load = partial(load, library)
         self._library = library
         self._start_seconds = PATIENCE + WAKE_SECONDS * expected
+        self._reader = Child(self._read, Reading, self._start_seconds + 120)
 
     def read(self) -> Reading:
         try:
-            return in_child(self._read, Reading, self._start_seconds + 120)
+            reading = self._reader.call()
         except TimeoutError:
             return Reading(problem=_silent())
         except ChildProcessError as crash:
             message = f"{self._library} could not be asked: {crash}"
             return Reading(problem=error(DRIVER_SILENT, message, "see `dmesg` and `nvidia-smi`"))
+        if reading.problem or any(gpu.trouble for gpu in reading.gpus):
+            self.close()  # A call may be stuck in it, and only a new `nvmlInit` finds a GPU again.
+        return reading
+
+    def close(self) -> None:
+        self._reader.close()
 
     def set_modes(self, steps: Sequence[SetComputeMode]) -> None:
+        # A mode holds while anyone has the GPU open, and the next read must show that it holds alone.
+        self.close()
         seconds = self._start_seconds + WAKE_SECONDS * len(steps)
         try:
             failures = in_child(partial(self._set_modes, steps), list[str], seconds)
@@ -124,21 +138,36 @@ def _silent() -> Problem:
 
 
 def _in_threads(calls: Sequence[Callable[[], T]], patience: float) -> list[T | None]:
-    """None for each call that is still running once none has returned for `patience` seconds."""
+    """None for each call that is still running once none has returned for `patience` seconds.
+
+    A thread costs more than a quick call, so another starts only when those that run are held up.
+    """
     results: list[T | None] = [None] * len(calls)
+    waiting = deque(enumerate(calls))
     finished: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
 
-    def run(index: int) -> None:
-        try:
-            results[index] = calls[index]()
-            finished.put(None)
-        except Exception as failure:
-            finished.put(failure)
+    def work() -> None:
+        with suppress(IndexError):
+            while True:
+                index, call = waiting.popleft()
+                try:
+                    results[index] = call()
+                    finished.put(None)
+                except Exception as failure:
+                    finished.put(failure)
 
-    for index in range(len(calls)):
-        threading.Thread(target=run, args=(index,), daemon=True).start()
-    with suppress(queue.Empty):
-        for _ in calls:
-            if failure := finished.get(timeout=patience):
-                raise failure
+    threading.Thread(target=work, daemon=True).start()
+    unfinished = len(calls)
+    while unfinished:
+        all_begun = not waiting
+        try:
+            failure = finished.get(timeout=patience if all_begun else _HELD_UP_SECONDS)
+        except queue.Empty:
+            if all_begun:
+                break
+            threading.Thread(target=work, daemon=True).start()
+            continue
+        if failure:
+            raise failure
+        unfinished -= 1
     return list(results)

@@ -9,7 +9,7 @@ import subprocess
 import threading
 from pathlib import Path
 
-from agent.node import control, daemons, files, marker, nvml, premises, processes, stock
+from agent.node import child, control, daemons, files, marker, nvml, premises, processes, stock
 from agent.sim.mps import control as front_end
 
 PATIENCE = 0.25
@@ -25,7 +25,7 @@ class Seams:
         self.changes = 0
         self.expects_hangs = False
         self._on_change, self._fuse, self._lock = on_change, None, threading.RLock()
-        patch.setattr(nvml, "in_child", lambda function, *_: function())
+        patch.setattr(child.Child, "call", lambda caller: caller._function())
         patch.setattr(nvml, "_in_threads", lambda calls, _: [call() for call in calls])
         patch.setattr(os, "fsync", lambda _: None)
         patch.setattr(control, "DROPPED_SECONDS", 4 * PATIENCE)

@@ -3,18 +3,39 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
 
 import psutil
 import pytest
 
-from agent.node.child import in_child
+from agent.node.child import Child, in_child
 from agent.node.processes import wait_for
 
-PRELUDE = "import os, signal, sys, time; from agent.node.child import in_child\n"
+PRELUDE = "import os, signal, sys, time; from agent.node.child import Child, in_child\n"
 
 
 def test_a_result_longer_than_a_pipe_comes_back_whole():
     assert in_child(lambda: ["a\nb"] * 100_000, list[str], 60) == ["a\nb"] * 100_000
+
+
+def test_one_process_serves_every_call_until_it_is_closed():
+    with closing(Child(os.getpid, int, 60)) as child:
+        first, second = child.call(), child.call()
+        child.close()
+        third = child.call()
+
+    assert first == second != third
+    assert not psutil.pid_exists(first)
+    assert not psutil.pid_exists(third)
+
+
+def test_a_child_that_died_between_two_calls_fails_one_call_only():
+    with closing(Child(os.getpid, int, 60)) as child:
+        os.kill(first := child.call(), signal.SIGKILL)
+        with pytest.raises(ChildProcessError, match="it crashed"):
+            child.call()
+
+        assert child.call() != first
 
 
 def test_an_exception_and_a_crash_are_told_apart():
@@ -43,7 +64,7 @@ def test_a_child_holds_none_of_the_agents_files(tmp_path):
     with (tmp_path / "lock").open("w"):
         held = in_child(open_descriptors, dict[str, str], 60)
 
-    assert sorted(target[:5] for target in held.values()) == ["/dev/", "/dev/", "/dev/", "pipe:"]
+    assert sorted(target[:5] for target in held.values()) == ["/dev/", "/dev/", "/dev/", "socke"]
 
 
 def test_a_child_that_hangs_leaves_nothing_behind():
@@ -63,7 +84,7 @@ def test_a_child_that_hangs_leaves_nothing_behind():
 )
 def test_it_works_with_closed_streams_or_an_ignored_sigchld(inherited):
     # The pause lets the child end before the agent gets round to ending it.
-    late = "close = os.close; os.close = lambda fd: (close(fd), time.sleep(0.1))"
+    late = "kill = os.kill; os.kill = lambda *given: (kill(*given), time.sleep(0.1), kill(*given))"
     program = f"{PRELUDE}{inherited}\n{late}\nos._exit(in_child(lambda: 7, int, 60))"
 
     assert subprocess.run([sys.executable, "-c", program]).returncode == 7
@@ -75,16 +96,23 @@ def hang():
     open(sys.argv[1], "w").write(str(os.getpid()))
     os.kill(os.getppid(), signal.SIGKILL)
     time.sleep(90)
-os.close = lambda fd: time.sleep(90)
+Child.close = lambda _: time.sleep(90)
 in_child(hang, None, 1)
 """
     subprocess.run([sys.executable, "-c", program, tmp_path / "pid"])
-    pid = int((tmp_path / "pid").read_text())
 
-    def ended():
-        try:
-            return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
+    assert wait_for(lambda: has_ended(int((tmp_path / "pid").read_text())), 60)
 
-    assert wait_for(ended, 60)
+
+def test_a_child_that_waits_for_a_call_ends_with_the_agent():
+    program = f"{PRELUDE}child = Child(os.getpid, int, 600); print(child.call(), flush=True); os._exit(0)"
+    pid = int(subprocess.check_output([sys.executable, "-c", program]))
+
+    assert wait_for(lambda: has_ended(pid), 60)
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

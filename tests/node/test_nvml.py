@@ -1,9 +1,11 @@
 """The NVML adapter, through the real pynvml, on the stand-in library."""
 
 import json
+from contextlib import closing
 from ctypes import CDLL
 from pathlib import Path
 
+import psutil
 import pynvml
 import pytest
 
@@ -37,16 +39,17 @@ def load(library):
 
 
 def read(driver):
-    return nvml.Nvml(load, driver.library, 0).read()
+    with closing(nvml.Nvml(load, driver.library, 0)) as adapter:
+        return adapter.read()
 
 
-def set_modes(driver, *changes):
+def set_modes(driver, *changes, adapter=None):
     words = {"before": "", "after": "", "parting": False}
     steps = [
         SetComputeMode(gpus=(driver.uuids[gpu],), target=f"GPU {gpu}", mode=mode, persistent=on, **words)
         for gpu, mode, on in changes
     ]
-    nvml.Nvml(load, driver.library, 0).set_modes(steps)
+    (adapter or nvml.Nvml(load, driver.library, 0)).set_modes(steps)
 
 
 def troubles(driver):
@@ -190,6 +193,34 @@ def test_a_library_that_is_replaced_is_seen_by_the_next_look(driver):
 
     driver.library.write_bytes(good)
     assert read(driver).problem is None
+
+
+def holders_of(driver):
+    children = (child for child in psutil.Process().children() if child.status() != psutil.STATUS_ZOMBIE)
+    return [c.pid for c in children if str(driver.library) in Path(f"/proc/{c.pid}/maps").read_text()]
+
+
+def test_reads_share_a_process_that_sees_each_change_and_ends_with_the_first_trouble(driver):
+    with closing(nvml.Nvml(load, driver.library, 0)) as adapter:
+        adapter.read()
+        (first,) = holders_of(driver)
+        driver.add_process(1, 11, foreign=True)
+
+        assert adapter.read().gpus[1].processes == (Process(11),)
+        assert holders_of(driver) == [first]
+
+        driver.lose_gpu(2)
+
+        assert adapter.read().gpus[2].trouble == "lost"
+        assert holders_of(driver) == []
+
+
+def test_nothing_holds_the_gpus_open_across_a_change_of_mode(driver):
+    with closing(nvml.Nvml(load, driver.library, 0)) as adapter:
+        adapter.read()
+        set_modes(driver, (0, EXCLUSIVE, True), adapter=adapter)
+
+        assert holders_of(driver) == []
 
 
 def test_modes_are_set_by_uuid_with_persistence_around_them(driver):
