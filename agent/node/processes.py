@@ -1,25 +1,32 @@
-"""Names, watches and signals processes. Every pid is checked against its start time first."""
+"""Names, watches and signals processes. Every pid is checked against its start time first.
+
+This reads /proc itself. psutil's start times move with the wall clock, it takes five times as long to name a
+process, and it would add 2 MiB to each of the two programs that run on every node.
+"""
 
 import os
+import re
 import select
 import signal
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
-
-import psutil
+from typing import NamedTuple
 
 from agent.model.hardware import Process
 from agent.model.problems import NodeError
 
+_LONGEST_NAME = 15
+"""In bytes. The kernel cuts a name there, also in the middle of a character."""
+
 
 def pids() -> Iterator[int]:
-    return iter(psutil.pids())
+    return (int(name) for name in os.listdir("/proc") if name.isdecimal())  # noqa: PTH208
 
 
 def proc_file(pid: int, name: str) -> bytes | None:
-    """Without psutil's cost, since every process on the node is read this way."""
+    """The first 64 KiB, in three system calls, since every process on the node is read this way."""
     try:
         descriptor = os.open(f"/proc/{pid}/{name}", os.O_RDONLY)
     except OSError:
@@ -32,37 +39,37 @@ def proc_file(pid: int, name: str) -> bytes | None:
         os.close(descriptor)
 
 
-def _status(pid: int) -> tuple[bool, int] | None:
-    """Whether it has ended, and its start in ticks. psutil's start time moves with the wall clock."""
-    fields = (proc_file(pid, "stat") or b"").rpartition(b")")[2].split()
-    if not fields:
+class _Status(NamedTuple):
+    name: bytes
+    ended: bool
+    parent: int
+    started: int
+    """In ticks from boot."""
+
+
+def _status(pid: int) -> _Status | None:
+    name, _, rest = (proc_file(pid, "stat") or b"").partition(b"(")[2].rpartition(b")")
+    if not (fields := rest.split()):
         return None
     # A process whose first thread has exited shows as a zombie while its other threads work on.
-    return fields[0] in b"ZX" and int(fields[17]) <= 1, int(fields[19])
+    return _Status(name, fields[0] in b"ZX" and int(fields[17]) <= 1, int(fields[1]), int(fields[19]))
 
 
 def identify(pid: int) -> Process | None:
     """None for a zombie. A pid that cannot be seen from here has no start time."""
-    status = _status(pid)
-    if status is None:
+    if (status := _status(pid)) is None:
         return Process(pid)
-    ended, started = status
-    try:
-        process = psutil.Process(pid)
-        return None if ended else Process(pid, started, _text(process.name()), process.uids().real)
-    except psutil.NoSuchProcess:
+    uid = re.search(rb"\nUid:\s+(\d+)", proc_file(pid, "status") or b"")
+    if status.ended or not uid:
         return None
-    except psutil.AccessDenied:
-        return Process(pid, started)
-
-
-def _text(raw: str) -> str:
-    """Fit for JSON. The kernel cuts a name at 15 bytes, also in the middle of a character."""
-    return os.fsencode(raw).decode(errors="replace")
+    called = os.fsencode(arguments(pid)[0].rpartition("/")[2]) if len(status.name) >= _LONGEST_NAME else b""
+    name = called if called.startswith(status.name) else status.name
+    return Process(pid, status.started, name.decode(errors="replace"), int(uid[1]))
 
 
 def is_alive(process: Process) -> bool:
-    return process.started is not None and _status(process.pid) == (False, process.started)
+    status = _status(process.pid)
+    return status is not None and not status.ended and status.started == process.started
 
 
 def age(process: Process) -> float:
@@ -79,10 +86,14 @@ def has_no_socket(process: Process) -> bool:
 
 
 def parent(pid: int) -> int | None:
-    try:
-        return psutil.Process(pid).ppid()
-    except psutil.Error:
-        return None
+    return status.parent if (status := _status(pid)) else None
+
+
+def descendants(pid: int) -> list[Process]:
+    parents, family = {each: parent(each) for each in pids()}, [pid]
+    for member in family:
+        family += [child for child in parents if parents[child] == member and child not in family]
+    return [process for member in family[1:] if (process := identify(member))]
 
 
 def arguments(pid: int) -> list[str]:
@@ -91,9 +102,12 @@ def arguments(pid: int) -> list[str]:
 
 def environment(pid: int) -> dict[str, str] | None:
     try:
-        return {name: _text(value) for name, value in psutil.Process(pid).environ().items()}
-    except (psutil.Error, OSError):
+        entries = Path(f"/proc/{pid}/environ").read_bytes().decode(errors="replace").split("\0")
+    except OSError:
         return None
+    if not any(entries) and not ((status := _status(pid)) and not status.ended):
+        return None
+    return {name: value for name, equals, value in (entry.partition("=") for entry in entries) if equals}
 
 
 def handle(process: Process) -> int | None:

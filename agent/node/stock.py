@@ -7,6 +7,7 @@ import signal
 import stat
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -28,15 +29,18 @@ _LARGEST_CONFIG = 1 << 20
 def published_digest(path: str) -> str | None:
     """None if there is no file."""
     try:
-        text = files.read(Path(path), _LARGEST_CONFIG)
-        # The agent writes no alias, and a digest would expand them all.
-        if not any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text, yaml.SafeLoader)):
-            return digest(yaml.safe_load(text))
+        return _digest_of(files.read(Path(path), _LARGEST_CONFIG))
     except FileNotFoundError:
         return None
     except (OSError, yaml.YAMLError, ValueError, TypeError, RecursionError):
-        pass
-    return "unreadable"
+        return "unreadable"
+
+
+@lru_cache(maxsize=1)
+def _digest_of(text: bytes) -> str:
+    if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text, yaml.SafeLoader)):
+        raise ValueError("the agent writes no alias, and a digest would expand them all")
+    return digest(yaml.safe_load(text))
 
 
 def as_found(path: str) -> Published:

@@ -8,7 +8,7 @@ from typing import NoReturn
 from agent.model.problems import Problem, StateError, UsageError
 from agent.model.settings import Plugin, Settings
 from agent.plugin import DevicePlugin
-from agent.service import logs, systemd
+from agent.service import logs, memory, systemd
 from agent.service.configuration import Configuration
 from agent.service.desk import Desk
 from agent.service.herald import Herald
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 def serve(configuration: Configuration, wiring: Wiring) -> NoReturn:
     """Until SIGTERM."""
+    memory.use_one_arena()
     signals = Signals()
     logs.configure(configuration.given.log_format)
     while settings := _usable_settings(configuration, wiring, signals):

@@ -9,7 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
-import psutil
 
 from agent.model.problems import BusyError, NodeError
 from agent.node import files, processes
@@ -43,8 +42,7 @@ def serve(path: str) -> None:
                 _answer(connection)
             _reap()
         Path(path).unlink(missing_ok=True)
-    descendants = [processes.identify(child.pid) for child in psutil.Process().children(recursive=True)]
-    processes.end([process for process in descendants if process], grace=3)
+    processes.end(processes.descendants(os.getpid()), grace=3)
     _reap()
 
 

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 
-from agent.service import delegation
+from agent.service import delegation, memory
 from agent.service.desk import Desk
 from agent.service.herald import Herald
 from agent.service.sentry import Sentry
@@ -54,6 +54,8 @@ class Loop:
         # Until the API has spoken the node only seems degraded, and saying so would make each restart news.
         self.herald.announce(outcome.report, provisional=awaited)
         self.desk.answer(outcome.report)
+        if outcome.report.changed:
+            memory.give_back()
 
     def _sleep(self) -> None:
         while not self.signals.stop:
