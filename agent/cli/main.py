@@ -10,7 +10,7 @@ import click
 from agent import __version__
 from agent.cli.output import print_json, problem_text
 from agent.model.problems import AgentError, BusyError, Problem, UsageError, error
-from agent.model.report import Report, State
+from agent.model.report import History, Report, State
 from agent.model.value import replace
 
 # Imported on use, so that no command pays for another's libraries.
@@ -81,12 +81,25 @@ def _fail(problem: Problem, exit_code: int, *, shown: bool = False) -> None:
         click.echo(problem_text(problem), err=True)
     words = sys.argv[1 : sys.argv.index("--")] if "--" in sys.argv else sys.argv[1:]
     if "--json" in words:
-        if words[0] == "validate":
-            print_json({"formatVersion": 1, "valid": False, "profiles": [], "problems": [problem]})
-        elif words[0] == "doctor":
+        print_json(_failure_document(words[0], problem))
+    sys.exit(exit_code)
+
+
+def _failure_document(command: str, problem: Problem) -> object:
+    """In the schema that the command has when it succeeds."""
+    match command:
+        case "validate":
+            from agent.profiles.report import Validation
+
+            return Validation(valid=False, profiles=(), problems=(problem,))
+        case "doctor":
             from agent.doctor.diagnosis import Diagnosis
 
-            print_json(Diagnosis(problems=(replace(problem, fix=problem.fix or "see `agent doctor -h`"),)))
-        else:
-            print_json(Report(state=State.FAILED, problems=(problem,)))
-    sys.exit(exit_code)
+            return Diagnosis(problems=(replace(problem, fix=problem.fix or "see `agent doctor -h`"),))
+        case "fleet":
+            from agent.kube import Fleet
+
+            return Fleet(state=State.FAILED, counts={}, nodes=(), problems=(problem,))
+        case "history":
+            return History(events=(), problems=(problem,))
+    return Report(state=State.FAILED, problems=(problem,))

@@ -121,6 +121,8 @@ class History(Value, frozen=True, kw_only=True):
     format_version: Literal[1] = 1
     events: tuple[Event, ...]
     """Oldest first."""
+    problems: tuple[Problem, ...] = ()
+    """What kept it from being read."""
 
 
 class Report(Value, frozen=True, kw_only=True):

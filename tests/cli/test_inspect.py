@@ -42,3 +42,14 @@ def test_history_tells_what_changed_and_passes_over_what_did_not(simulated):
         ("reset", "converged"),
     ]
     assert "DEFAULT -> EXCLUSIVE_PROCESS" in simulated.run("history").stdout
+
+
+@pytest.mark.parametrize(
+    "words", [("history", "--last", "0"), ("fleet", "--timeout", "5s"), ("doctor", "--plugin", "x")]
+)
+def test_a_command_that_is_used_wrongly_still_prints_its_own_kind_of_document(simulated, words):
+    done = simulated.run(*words, "--json")
+
+    document = json.loads(done.stdout)
+    jsonschema.validate(document, schema(words[0]))
+    assert (done.returncode, len(document["problems"])) == (2, 1)
