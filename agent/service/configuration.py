@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 
@@ -17,6 +18,7 @@ from agent.service import selection
 class _Memory(Value, frozen=True):
     given: Settings
     merged: Settings
+    format_version: Literal[1] = 1
 
 
 @dataclass

@@ -111,6 +111,7 @@ class Node:
     clients: list[Client] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
     xids: list[tuple[str, int]] = field(default_factory=list)
+    format_version: int = 1
 
     @property
     def processes(self) -> list[Process]:
