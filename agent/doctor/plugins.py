@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
-
 from agent.doctor.access import is_denied
 from agent.doctor.case import Case
 from agent.doctor.findings import NOT_CHECKED, Findings, Skipped, Unknown, out_of_sight
@@ -17,7 +15,7 @@ from agent.model.settings import Plugin
 from agent.model.value import digest
 from agent.node import files, processes, stock
 from agent.planning.words import offer_text
-from agent.plugin import sockets
+from agent.plugin import checkpoint, sockets
 
 _STOCK_SOCKETS = "/var/lib/kubelet/device-plugins"
 """Fixed in NVIDIA's plugin, whose pod mounts the kubelet's directory there."""
@@ -28,14 +26,6 @@ class StockPlugin(NamedTuple):
     process: Process
     config: Path | None
     reads_ours: bool
-
-
-class _Devices(msgspec.Struct, rename="pascal"):
-    registered_devices: dict[str, list[str] | None] | None = None
-
-
-class _Checkpoint(msgspec.Struct, rename="pascal"):
-    data: _Devices
 
 
 def other_plugins(case: Case) -> Findings:
@@ -129,15 +119,14 @@ def _served(case: Case, layout: Layout) -> Problem | None:
 
 
 def _advertised(case: Case, layout: Layout) -> Problem | None:
-    file = sockets.plugin_directory(case.settings.kubelet_dir) / "kubelet_internal_checkpoint"
+    file = checkpoint.file(case.settings.kubelet_dir)
     try:
-        registered = msgspec.json.decode(files.read(file), type=_Checkpoint).data.registered_devices or {}
+        counts = checkpoint.advertised(files.read(file))
     except PermissionError:
         return out_of_sight("what the kubelet advertises")
-    except (OSError, msgspec.DecodeError) as failure:
+    except (OSError, ValueError) as failure:
         fix = "check --kubelet-dir, and compare the counts in `kubectl describe node`"
         return warning(NOT_CHECKED, f"cannot tell from {file} what the kubelet advertises: {failure}", fix)
-    counts = {name: len(ids) for name, ids in registered.items() if ids and name.startswith(sockets.VENDOR)}
     wanted, healthy = (
         layout.resources(),
         layout.resources({g.card.uuid for g in case.facts.gpus if g.trouble}),

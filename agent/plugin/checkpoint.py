@@ -18,19 +18,29 @@ class _Entry(msgspec.Struct):
 
 
 class _Data(msgspec.Struct):
-    entries: list[_Entry] | None = msgspec.field(name="PodDeviceEntries")
+    entries: list[_Entry] | None = msgspec.field(name="PodDeviceEntries", default=None)
+    registered: dict[str, list[str] | None] | None = msgspec.field(name="RegisteredDevices", default=None)
 
 
 class _Checkpoint(msgspec.Struct):
     data: _Data = msgspec.field(name="Data")
 
 
+def file(kubelet_dir: str | Path) -> Path:
+    return sockets.plugin_directory(kubelet_dir) / "kubelet_internal_checkpoint"
+
+
+def advertised(content: bytes) -> dict[str, int]:
+    """How many healthy devices of each NVIDIA resource the file lists. Raises `ValueError`."""
+    registered = msgspec.json.decode(content, type=_Checkpoint).data.registered or {}
+    return {name: len(ids) for name, ids in registered.items() if ids and name.startswith(sockets.VENDOR)}
+
+
 def holders(kubelet_dir: str | Path) -> tuple[Holder, ...]:
-    file = sockets.plugin_directory(kubelet_dir) / "kubelet_internal_checkpoint"
     # Pods that are gone lose their directory. A container may have been given no view of those.
     pods = Path(kubelet_dir, "pods")
     try:
-        entries = msgspec.json.decode(file.read_bytes(), type=_Checkpoint).data.entries or ()
+        entries = msgspec.json.decode(file(kubelet_dir).read_bytes(), type=_Checkpoint).data.entries or ()
         present = {pod.name for pod in pods.iterdir()} if pods.is_dir() else None
     except (OSError, ValueError):
         return ()
