@@ -112,7 +112,7 @@ class Actions:
         pipe_dirs = [spec.pipe_dir for spec in self.layout.daemons]
         problems = stock.reload(step.path, self.node.settings.kubelet_dir, pipe_dirs)
         for failure in errors(problems):
-            raise NodeError(failure.code, failure.message, failure.fix)
+            raise NodeError.of(failure)
         self.warnings += problems
         if published := self.record.published:
             self.record = replace(self.record, published=replace(published, loaded=digest(step.config)))

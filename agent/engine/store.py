@@ -78,7 +78,7 @@ class Store:
     def salvage(self) -> tuple[Record, bool]:
         """The record, and whether it had to come from the spare copy."""
         if problem := files.distrust(self._file):
-            raise StateError(problem.code, problem.message, problem.fix)
+            raise StateError.of(problem)
         try:
             return self._decode(self._file), False
         except (FileNotFoundError, NotADirectoryError):
@@ -164,7 +164,7 @@ class Store:
         try:
             yield
         except NodeError as failure:
-            raise StateError(failure.problem.code, failure.problem.message, failure.problem.fix) from failure
+            raise StateError.of(failure.problem) from failure
         except OSError as failure:
             denied = isinstance(failure, PermissionError)
             fix = (

@@ -1,7 +1,7 @@
 """What went wrong, where, and what to do about it: as data (`Problem`) and as exceptions that carry it."""
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import Literal, Self
 
 from agent.model.value import Value
 
@@ -49,6 +49,10 @@ class AgentError(Exception):
     def __init__(self, code: str, message: str, fix: str | None = None) -> None:
         super().__init__(message)
         self.problem = error(code, message, fix)
+
+    @classmethod
+    def of(cls, problem: Problem) -> Self:
+        return cls(problem.code, problem.message, problem.fix)
 
 
 class UsageError(AgentError):

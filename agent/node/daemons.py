@@ -32,7 +32,7 @@ class Daemons:
 
     def prepare(self, specs: Sequence[DaemonSpec]) -> None:
         if problem := self.driver.mps_problem():
-            raise NodeError(problem.code, problem.message, problem.fix)
+            raise NodeError.of(problem)
         for spec in specs:
             premises.prepare(self.placement, spec)
             if spec.shm and not self.simulated:

@@ -4,7 +4,8 @@ import errno
 import os
 import shlex
 import stat
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from agent.model.problems import NodeError, Problem, error
@@ -49,7 +50,7 @@ def distrust(path: str | Path) -> Problem | None:
 
 def require_trust(path: str | Path) -> None:
     if problem := distrust(path):
-        raise NodeError(problem.code, problem.message, problem.fix)
+        raise NodeError.of(problem)
 
 
 def untrusted(path: str | Path, reason: str, fix: str) -> Problem:
@@ -75,24 +76,27 @@ def make_directory(path: Path) -> None:
 
 def read(path: Path, limit: int = 16 << 20) -> bytes:
     """A plain file's content. A link, or a FIFO that would block, is an `OSError`."""
-    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-    try:
-        status = os.fstat(descriptor)
-        if not stat.S_ISREG(status.st_mode) or status.st_size > limit:
+    with _plain_file(path) as (descriptor, size):
+        if size > limit:
             raise OSError(errno.EINVAL, f"not a plain file of at most {limit} bytes", str(path))
-        return os.read(descriptor, status.st_size)
-    finally:
-        os.close(descriptor)
+        return os.read(descriptor, size)
 
 
 def tail(path: Path, limit: int) -> bytes:
     """As `read`, but of a longer file it gives the end."""
+    with _plain_file(path) as (descriptor, size):
+        return os.pread(descriptor, limit, max(size - limit, 0))
+
+
+@contextmanager
+def _plain_file(path: Path) -> Iterator[tuple[int, int]]:
+    """Its descriptor and its size."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     try:
         status = os.fstat(descriptor)
         if not stat.S_ISREG(status.st_mode):
             raise OSError(errno.EINVAL, "not a plain file", str(path))
-        return os.pread(descriptor, limit, max(status.st_size - limit, 0))
+        yield descriptor, status.st_size
     finally:
         os.close(descriptor)
 

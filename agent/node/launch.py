@@ -66,8 +66,7 @@ def launch_through(host: str, order: Launch) -> Launched:
             connection.sendall(msgspec.json.encode(order) + b"\n")
             return msgspec.json.decode(answers.readline(), type=Launched)
     except (OSError, msgspec.DecodeError) as failure:
-        problem = _absent(host, failure)
-        raise NodeError(problem.code, problem.message, problem.fix) from failure
+        raise NodeError.of(_absent(host, failure)) from failure
 
 
 def host_problem(host: str) -> Problem | None:

@@ -86,7 +86,7 @@ def _is_planted(entry: Path) -> bool:
 
 def _refuse(problem: Problem | None) -> None:
     if problem:
-        raise NodeError(problem.code, problem.message, problem.fix)
+        raise NodeError.of(problem)
 
 
 def link_libraries(placement: Placement, libraries: Mapping[str, Path]) -> None:

@@ -67,7 +67,7 @@ def _assembled(
         wishes = own(closing(Wishes(settings, configuration, signals.wakeup.set)))
         herald = own(closing(Herald(wishes, vitals)))
         if configuration.given.listen and (problems := herald.open()):
-            raise UsageError(problems[0].code, problems[0].message, problems[0].fix)
+            raise UsageError.of(problems[0])
         plugin = None
         if _serves_the_kubelet(settings, wiring):
             plugin = DevicePlugin(settings.kubelet_dir, settings.driver_root, signals.wakeup.set)
