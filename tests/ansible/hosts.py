@@ -7,9 +7,10 @@ import shlex
 import shutil
 import subprocess
 import sys
-import time
+from functools import partial
 from pathlib import Path
 
+from tests.support import lab
 from tests.support.driver import StandInDriver, real_control
 
 PROJECT = Path(__file__).parents[2]
@@ -35,13 +36,7 @@ ExecStart=/bin/sh -c 'test ! -e /run/nvidia/mps/.ready || touch /run/%N.found-re
 """
 WORKLOADS = ("docker", "kubelet", "slurmd")
 
-
-def until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition did not come true in time"
-        time.sleep(0.1)
-    return result
+until = partial(lab.until, timeout=120, interval=0.1)
 
 
 class Host:
@@ -114,7 +109,7 @@ class Host:
         """As NVIDIA's control program reports them. A call is dropped while the agent makes one."""
         questions = "get_default_device_pinned_mem_limit 0\nget_default_active_thread_percentage\n"
         control = ("env", "CUDA_MPS_PIPE_DIRECTORY=/tmp/nvidia-mps", self.control)
-        return until(lambda: self.run(*control, text=questions, check=False).stdout.split(), 30)
+        return until(lambda: self.run(*control, text=questions, check=False).stdout.split(), timeout=30)
 
     @property
     def control(self):

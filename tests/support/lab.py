@@ -56,10 +56,12 @@ class RefusedError(Exception):
 
 
 def until(condition, what="the condition", timeout=30, interval=0.02):
+    """Gives the condition's first true value."""
     deadline = time.monotonic() + timeout
-    while not condition():
+    while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(interval)
+    return value
 
 
 def write_kubeconfig(path, server, user, authority=None):

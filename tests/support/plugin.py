@@ -5,11 +5,11 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
 from tests.support.driver import CONTROL, SOURCES
+from tests.support.lab import until
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,12 @@ class StandInPlugin:
             stdout=self._records,
         )
         self.pid = self._process.pid
-        self._await(
-            lambda: self._loads() and (not kubelet_dir or any(Path(kubelet_dir).glob("*/nvidia-gpu.sock")))
-        )
+
+        def started():
+            assert self._process.poll() is None, "the stand-in plugin exited"
+            return self._loads() and (not kubelet_dir or any(Path(kubelet_dir).glob("*/nvidia-gpu.sock")))
+
+        until(started, "the stand-in plugin to start")
 
     def __enter__(self):
         return self
@@ -78,10 +81,3 @@ class StandInPlugin:
             return self._final
         lines = os.pread(self._records.fileno(), 1 << 22, 0).split(b"\n")[:-1]
         return [Reload(**json.loads(line)) for line in lines]
-
-    def _await(self, condition):
-        deadline = time.monotonic() + 30
-        while not condition():
-            assert self._process.poll() is None, "the stand-in plugin exited"
-            assert time.monotonic() < deadline, f"the stand-in plugin has only loaded {self._loads()}"
-            time.sleep(0.01)
