@@ -13,3 +13,10 @@ def simulated():
 def stand_in():
     with StandInNode() as node:
         yield node
+
+
+@pytest.fixture
+def no_cluster_but_ours(monkeypatch, tmp_path):
+    for name in ("KUBECONFIG", "KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))

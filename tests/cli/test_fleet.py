@@ -11,6 +11,8 @@ from agent.kube.status import STATUS_ANNOTATION, to_annotation
 from agent.model.report import State
 from tests.support.lab import ControlPlane, rule
 
+pytestmark = pytest.mark.usefixtures("no_cluster_but_ours")
+
 LABEL = "nvidia.com/device-plugin.config"
 
 
@@ -20,11 +22,6 @@ def converged(profile, label):
 
 def annotations(status):
     return status and {STATUS_ANNOTATION: status if isinstance(status, str) else to_annotation(status)}
-
-
-@pytest.fixture(autouse=True)
-def _no_cluster_but_ours(monkeypatch, tmp_path):
-    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "absent"))
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,3 @@
-import threading
 import uuid
 from contextlib import ExitStack
 
@@ -6,15 +5,13 @@ import pytest
 
 from agent.kube import Api
 from agent.kube.errors import Backoff
-from tests.kube.stand_in import END, StandIn
+from tests.support.api_server import StandInApiServer
 from tests.support.lab import ControlPlane, write_kubeconfig
 
 
 @pytest.fixture(autouse=True)
-def _no_cluster_but_ours(monkeypatch, tmp_path):
-    for name in ("KUBECONFIG", "KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("HOME", str(tmp_path))
+def _isolated(no_cluster_but_ours):
+    """For every test in this folder: `pytestmark` has no effect in a conftest."""
 
 
 @pytest.fixture(autouse=True)
@@ -42,13 +39,8 @@ def account(plane, name):
 
 @pytest.fixture
 def server():
-    with StandIn() as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with StandInApiServer() as server:
         yield server
-        server.closing.set()
-        for _ in server.seen("watch"):
-            server.stream.put(END)
-        server.shutdown()
 
 
 @pytest.fixture

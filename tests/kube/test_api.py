@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from agent.kube import Api, KubeError, connection, read_configmap, read_labels
-from tests.kube.stand_in import drip, hang, refuse
+from tests.support.api_server import drip, hang, refuse
 from tests.support.lab import free_ports, rule, write_kubeconfig
 
 

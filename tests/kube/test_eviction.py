@@ -1,7 +1,7 @@
 import pytest
 
 from agent.kube import Api, Eviction, KubeError, evict
-from tests.kube.stand_in import refuse
+from tests.support.api_server import refuse
 from tests.support.lab import rule
 
 BUDGETS = "/apis/policy/v1/namespaces/default/poddisruptionbudgets"

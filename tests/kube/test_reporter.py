@@ -6,7 +6,7 @@ from agent.kube import Api, NodeReporter, NodeStatus
 from agent.kube.status import PROFILE_LABEL, STATE_LABEL, STATUS_ANNOTATION, label_value
 from agent.model.report import State
 from agent.model.value import replace
-from tests.kube.stand_in import hang, refuse
+from tests.support.api_server import hang, refuse
 from tests.support.lab import AGENT_RULES, until
 
 CONVERGED = NodeStatus(State.CONVERGED, "mps", "mps", None, "d1", "d1", {"nvidia.com/gpu": 8}, label="mps")

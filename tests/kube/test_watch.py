@@ -4,7 +4,7 @@ import pytest
 
 from agent.kube import Api, ConfigMapWatch, NodeWatch, Watched
 from agent.kube.errors import Backoff
-from tests.kube.stand_in import END, hang, refuse
+from tests.support.api_server import END, hang, refuse
 from tests.support.lab import rule, until
 
 

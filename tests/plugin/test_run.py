@@ -3,7 +3,6 @@
 import json
 import signal
 import socket
-import threading
 from contextlib import suppress
 from urllib.request import urlopen
 
@@ -12,9 +11,9 @@ import psutil
 import pytest
 
 from agent.node.roster import XID_SECONDS
-from tests.kube.stand_in import StandIn
 from tests.plugin.layouts import GPU, SHARED, SLICE
 from tests.plugin.profiles import LARGE_SLICE, replicas, sharing, slices
+from tests.support.api_server import StandInApiServer
 from tests.support.kubelet import StandInKubelet
 from tests.support.lab import free_ports, until, write_kubeconfig
 from tests.support.nodes import SimulatedNode, codes, mps, time_slicing
@@ -84,12 +83,10 @@ def run(simulated):
 
 @pytest.fixture
 def api(simulated):
-    with StandIn() as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with StandInApiServer() as server:
         config = write_kubeconfig(simulated.folder / "kubeconfig", server.url, {"token": server.token})
         simulated.env["KUBECONFIG"] = str(config)
         yield server
-        server.shutdown()
 
 
 def budget_refuses(handler):

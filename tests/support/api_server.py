@@ -20,8 +20,8 @@ class Request(NamedTuple):
     time: float
 
 
-class StandIn(ThreadingHTTPServer):
-    """Serves one object as every Node and ConfigMap.
+class StandInApiServer(ThreadingHTTPServer):
+    """Serves one object as every Node and ConfigMap, for the length of a `with` block.
 
     `faults[verb]` holds handlers that answer the next requests in its place. What is put on `stream` goes to
     the open watch, which otherwise stays silent for ever.
@@ -38,6 +38,17 @@ class StandIn(ThreadingHTTPServer):
         self.requests = []
         self.stream = queue.Queue()
         self.closing = threading.Event()
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.closing.set()
+        for _ in self.seen("watch"):
+            self.stream.put(END)
+        self.shutdown()
+        self.server_close()
 
     def seen(self, verb):
         return [request for request in self.requests if request.verb == verb]
