@@ -351,7 +351,7 @@ def test_one_daemon_serves_all_gpus_with_a_memory_limit_for_each(text, node, plu
         (mps("replicas: 2"), "t4 " * 33, "none", [(index, 7680, 50) for index in range(33)]),
     ],
 )
-def test_otherwise_each_gpu_has_a_daemon_with_its_largest_limits(text, node, plugin, expected):
+def test_where_one_daemon_will_not_do_each_gpu_has_one_with_its_largest_limits(text, node, plugin, expected):
     daemons = lay(text, node, plugin)[0].daemons
     assert [(daemon.gpus, daemon.limits) for daemon in daemons] == [
         ((uuid(index),), Limits((memory,), threads)) for index, memory, threads in expected

@@ -54,7 +54,7 @@ def test_a_repeat_sends_the_kubelet_nothing_even_once_a_pod_holds_a_share(serve,
     assert len(kubelet.registrations) == 1
 
 
-def test_a_resource_that_leaves_sends_an_empty_list_and_can_come_back(serve, kubelet):
+def test_a_resource_that_leaves_sends_an_empty_list_and_can_come_back(serve):
     old = serve(layout(gpu(0, whole())))
     serve(layout(gpu(0, mps(2))))
     until(lambda: not old.connected and not old.socket.exists())

@@ -138,7 +138,7 @@ def test_cordon_closes_only_the_gpus_of_the_change_and_applies_it_once_they_are_
 
 @pytest.mark.parametrize("policy", ["cordon", "drain"])
 @pytest.mark.parametrize("end", ["times out", "is taken back"])
-def test_the_old_profile_is_offered_again_when_a_change(run, api, policy, end):
+def test_the_old_profile_is_offered_again_when_a_change_is_abandoned(run, api, policy, end):
     api.faults["create"].extend([budget_refuses] * 100)
     run.start(mps(2), on_busy=policy, timeout="1s" if end == "times out" else None)
     daemons = run.sim.daemons()
@@ -182,7 +182,7 @@ def test_a_dead_daemon_costs_its_own_shares_until_it_is_back_with_its_limits(run
 
 
 @pytest.mark.parametrize("mishap", ["lost", "vanished", "held outside MPS"])
-def test_a_gpu_costs_only_its_own_shares_while_it_is(run, mishap):
+def test_a_gpu_in_trouble_costs_only_its_own_shares_until_it_is_well(run, mishap):
     run.start(mps(2))
     run.await_healthy(2, 2)
     if mishap == "held outside MPS":
