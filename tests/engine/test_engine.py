@@ -3,7 +3,9 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
+from functools import partial
 
 import pytest
 import yaml
@@ -105,6 +107,11 @@ def test_a_client_blocks_a_change_of_limits_and_not_their_repair(simulated):
     assert [each.pid for each in simulated.sim.clients()] == [client]
 
 
+def test_a_jobs_name_that_was_cut_in_mid_character_is_still_text(simulated):
+    simulated.sim.add_client(0, "a训练任务训练")
+    assert "a训练任务" in simulated.apply("halves", exits=4)["problems"][0]["message"]
+
+
 def test_a_server_that_lingers_with_old_limits_is_retired(simulated):
     simulated.apply("quarters")
     simulated.sim.end_client(simulated.sim.add_client(0, pipe_dir=simulated.pipe_dir))
@@ -161,6 +168,14 @@ def test_a_process_outside_mps_keeps_the_node_unready_until_it_ends(simulated):
 
     simulated.sim.end_clients()
     assert kinds(simulated.apply("quarters")) == ["ready-marker"]
+
+
+def test_a_blocked_apply_still_removes_the_marker_of_a_dead_daemon(simulated):
+    simulated.apply("halves")
+    simulated.sim.kill_daemon()
+    simulated.sim.add_client(0)
+    simulated.apply("quarters", exits=4)
+    assert not simulated.marker.exists()
 
 
 def test_an_orphaned_server_is_ended_only_once_it_has_no_clients(simulated):
@@ -223,31 +238,11 @@ def test_a_daemon_that_is_not_ours_is_named_and_left_alone(simulated):
     assert in_force(simulated) == QUARTERS
 
 
-def test_keep_compute_mode_leaves_both_modes_alone(simulated):
-    assert "compute-mode" not in kinds(simulated.apply("quarters", "--keep-compute-mode"))
-    assert (simulated.sim.compute_modes(), simulated.sim.persistence_modes()) == (
-        ["DEFAULT"] * 2,
-        [False] * 2,
-    )
-
-
-def test_reset_needs_consent_too(simulated):
-    simulated.apply("quarters")
-    simulated.sim.add_client(0, pipe_dir=simulated.pipe_dir)
-    assert simulated.agent("reset", exits=4)["ready"]
-    assert simulated.agent("reset", "--on-busy", "force")["daemons"] == []
-
-
-def test_reset_is_not_done_while_an_orphaned_server_has_clients(simulated):
-    simulated.apply("quarters", "--keep-compute-mode")
-    simulated.sim.add_client(0, pipe_dir=simulated.pipe_dir)
-    simulated.sim.kill_daemon()
-
-    simulated.agent("reset", exits=4)
-    assert len(simulated.sim.clients()) == 1
-
-    simulated.agent("reset", "--on-busy", "force")
-    assert simulated.sim.servers() == []
+def test_a_gpu_that_is_no_longer_shared_keeps_the_mode_that_it_is_given(simulated):
+    simulated.apply("halves")
+    simulated.apply("unshared")
+    simulated.sim.set_compute_mode(0, "EXCLUSIVE_PROCESS")
+    assert simulated.apply("unshared")["steps"] == []
 
 
 def test_an_edited_plugin_config_is_published_again(simulated):
@@ -255,6 +250,19 @@ def test_an_edited_plugin_config_is_published_again(simulated):
     simulated.apply("quarters")
     simulated.plugin_config.write_text(yaml.safe_dump(time_slicing(9)))
     assert kinds(simulated.apply("quarters")) == ["plugin-restart"]
+
+
+def test_a_profile_that_makes_the_stock_plugin_exit_is_taken_back(simulated):
+    simulated.configure(plugin="stock")
+    simulated.apply("halves")
+    env = {"CONFIG_FILE": str(simulated.plugin_config)}
+    mortal = partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)  # Also under nohup.
+    command = {"args": ["nvidia-device-plugin", "60"], "executable": shutil.which("sleep")}
+    with subprocess.Popen(**command, env=env, preexec_fn=mortal):
+        document = simulated.apply("quarters", exits=5)
+
+    assert (codes(document)[0], document["profile"]["effective"]) == ("plugin-exited", "halves")
+    assert "replicas: 2" in simulated.plugin_config.read_text()
 
 
 def test_damaged_state_is_rebuilt_from_the_spare_or_refused(simulated):

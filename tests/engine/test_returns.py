@@ -71,5 +71,5 @@ def test_a_forced_reset_stops_mps_under_a_broken_driver_and_the_modes_stay_owed(
 @pytest.mark.real
 def test_a_daemon_of_an_earlier_driver_is_replaced(stand_in):
     before = stand_in.apply("halves")["daemons"]
-    stand_in.driver._write("", driver="570.1")
+    stand_in.driver.set_version("570.1")
     assert stand_in.apply("halves")["daemons"][0]["pid"] != before[0]["pid"]

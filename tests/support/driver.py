@@ -96,6 +96,9 @@ class StandInDriver:
         """Sets any of the keys that standins/nvml.c reads. None makes the call answer NotSupported."""
         self._write(f"gpu{gpu}.", **values)
 
+    def set_version(self, version):
+        self._write("", driver=version)
+
     def compute_modes(self):
         names = {number: name for name, number in COMPUTE_MODES.items()}
         return [names[mode] for mode in self._of_each_gpu("compute_mode")]
