@@ -1,0 +1,7 @@
+import pytest
+
+
+@pytest.fixture
+def victim(tmp_path):
+    (path := tmp_path / "victim").write_text("precious")
+    return path
