@@ -11,7 +11,6 @@ from agent.model.problems import StateError
 from agent.model.record import Record
 from agent.node import files
 from agent.node.control import daemon_pid
-from tests.doctor.visits import apply
 from tests.support.driver import CONTROL
 from tests.support.nodes import StandInNode, codes
 from tests.support.users import AS_NOBODY, NOBODY, as_nobody, nobody_running
@@ -84,7 +83,7 @@ def test_a_pipe_directory_that_another_user_made_first_is_refused(node, planting
 
 
 def test_a_recorded_directory_that_another_user_took_after_a_reboot_is_not_adopted(node):
-    apply(node, "halves")
+    node.apply("halves")
     node.reboot()
     subprocess.run(["rm", "-r", node.pipe_dir], check=True)
     env = {"CUDA_MPS_PIPE_DIRECTORY": str(node.pipe_dir), "CUDA_MPS_LOG_DIRECTORY": str(node.tmp / "logs")}
@@ -111,7 +110,7 @@ def test_links_in_directories_that_were_left_open_are_not_followed(node):
             'to=$1; cd "$2"; shift 2; for name; do ln -s "$to" "$name"; done', node.secret, directory, *names
         )
 
-    apply(node, "halves")
+    node.apply("halves")
 
     assert (node.mps_root / "lib/libcuda.so.1").samefile(node.driver.root / "usr/lib64/libcuda.so.1")
     assert [directory.stat().st_mode & 0o777 for directory in places] == [0o755] * 3
@@ -143,7 +142,7 @@ def test_a_parent_that_another_users_group_can_write_in_is_not_trusted(node):
 
 
 def test_a_marker_that_another_user_wrote_does_not_say_ready(node):
-    apply(node, "sliced")
+    node.apply("sliced")
     genuine = node.marker.read_text()
     node.marker.unlink()
     as_nobody('printf %s "$1" > "$2/.ready"', genuine, open_directory(node.mps_root, 0o1777))
@@ -153,7 +152,7 @@ def test_a_marker_that_another_user_wrote_does_not_say_ready(node):
 
 
 def test_the_pid_file_which_anyone_can_write_aims_no_signal(node):
-    apply(node, "halves")
+    node.apply("halves")
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as bystander:
         as_nobody('printf %s "$1" > "$2"', bystander.pid, node.pipe_dir / PID_FILE)
 
@@ -164,7 +163,7 @@ def test_the_pid_file_which_anyone_can_write_aims_no_signal(node):
 
 @pytest.mark.parametrize("lock", LOCKS.values(), ids=LOCKS)
 def test_another_users_lock_on_a_dead_daemons_file_is_no_daemon(node, lock):
-    apply(node, "halves")
+    node.apply("halves")
     node.driver.stop()
     code = "import fcntl, struct\nfile = open(sys.argv[1], 'r+')\nfcntl.lockf(file, fcntl.LOCK_EX)\n"
     code += f"fcntl.lockf(file, fcntl.LOCK_UN)\n{lock}"
@@ -178,7 +177,7 @@ def test_another_users_lock_on_a_dead_daemons_file_is_no_daemon(node, lock):
 
 
 def test_an_open_directory_is_adopted_only_without_another_users_socket_and_is_then_closed(node):
-    apply(node, "halves")
+    node.apply("halves")
     node.reboot()
     subprocess.run(["rm", "-r", node.pipe_dir], check=True)
     node.driver.start_daemon(node.pipe_dir)  # It makes the directory, with mode 0777.
@@ -192,7 +191,7 @@ def test_an_open_directory_is_adopted_only_without_another_users_socket_and_is_t
 
     node.driver.stop()
     node.driver.start_daemon(node.pipe_dir)
-    apply(node, "halves")
+    node.apply("halves")
     assert node.pipe_dir.stat().st_mode & 0o777 == 0o755
 
 

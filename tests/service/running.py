@@ -11,6 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from agent.engine import history
 from agent.service import delegation
 from tests.support.lab import until
+from tests.support.nodes import snapshot
 
 NEVER = "1h"
 """As `--resync`, this shows that an event woke the loop."""
@@ -114,3 +115,9 @@ def threads(node):
 
 def pids(node):
     return [daemon.pid for daemon in node.sim.daemons()]
+
+
+def written(node):
+    """A snapshot of a simulated node's state directory, without the simulator's own records."""
+    files = snapshot(node.state_dir)
+    return {path: mark for path, mark in files.items() if node.sim.folder / "sim" not in path.parents}

@@ -12,8 +12,7 @@ import pytest
 from tests.service.running import Run, pids, steps
 from tests.support.driver import CONTROL
 from tests.support.lab import until
-
-NOBODY = 65534
+from tests.support.users import NOBODY
 
 CALL = """
 import os, socket, sys

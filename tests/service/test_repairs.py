@@ -4,8 +4,8 @@ import shutil
 from datetime import datetime
 from itertools import pairwise
 
-from tests.service.running import OFTEN, Run, pids, steps, threads
-from tests.support.nodes import SimulatedNode, codes, mps, snapshot
+from tests.service.running import OFTEN, Run, pids, steps, threads, written
+from tests.support.nodes import SimulatedNode, codes, mps
 
 
 def test_a_dead_daemon_is_replaced_without_a_resync_again_and_again(simulated):
@@ -198,11 +198,7 @@ def test_an_observer_reports_drift_and_changes_nothing(simulated):
     simulated.sim.set_compute_mode(0, "DEFAULT")
 
     def everything():
-        files = snapshot(simulated.state_dir)
-        ours = {
-            path: mark for path, mark in files.items() if simulated.sim.folder / "sim" not in path.parents
-        }
-        return ours, pids(simulated), threads(simulated), simulated.sim.compute_modes()
+        return written(simulated), pids(simulated), threads(simulated), simulated.sim.compute_modes()
 
     before = everything()
     run = Run(simulated, "--profile", "halves", "--observe", resync=OFTEN)

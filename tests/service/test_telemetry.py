@@ -11,8 +11,8 @@ from agent.model.report import GpuReport, Report, State
 from agent.node.premises import LONGEST_LOG
 from agent.service import vitals
 from agent.service.metrics import Metrics
-from tests.service.running import OFTEN, Run
-from tests.support.nodes import mps, snapshot
+from tests.service.running import OFTEN, Run, written
+from tests.support.nodes import mps
 
 MANUAL = Path(__file__).parents[2] / "docs/continuous-mode.md"
 
@@ -82,17 +82,10 @@ def test_an_idle_agent_logs_nothing_and_writes_no_file(simulated):
     run = Run(simulated, "--profile", "halves", resync=OFTEN)
     run.reaches("converged", "halves")
     run.passes()
-
-    def written():
-        files = snapshot(simulated.state_dir)
-        return {
-            path: mark for path, mark in files.items() if simulated.sim.folder / "sim" not in path.parents
-        }
-
-    log, files = run.log(), written()
+    log, files = run.log(), written(simulated)
     run.passes(3)
 
-    assert (run.log(), written()) == (log, files)
+    assert (run.log(), written(simulated)) == (log, files)
     assert all(datetime.fromisoformat(line["time"]).tzinfo and line["level"] == "info" for line in log)
     assert [line["message"].split()[0] for line in log[-3:-1]] == ["limits", "ready-marker"]
     assert log[-1].items() >= {"state": "converged", "requested": "halves", "effective": "halves"}.items()
