@@ -6,7 +6,7 @@ from agent.model.facts import Facts, Holder
 from agent.model.hardware import Process
 from agent.model.layout import Layout
 from agent.model.problems import Problem
-from agent.model.steps import GpuStep, StopDaemon
+from agent.model.steps import EndStray, GpuStep, StopDaemon
 from agent.model.value import Value, replace
 from agent.planning import obstacles
 from agent.planning.daemons import lost_gpus
@@ -40,6 +40,9 @@ def conflicts(
     disrupted = {gpu for step in changes if step.disruptive for gpu in step.gpus}
     disrupted |= {g.card.uuid for g in facts.gpus if g.trouble == "unreadable" and g.card.uuid in changing}
     stopping = {gpu for step in changes if isinstance(step, StopDaemon) for gpu in step.gpus}
+    orphaned = {
+        gpu for step in changes if isinstance(step, EndStray) and step.disruptive for gpu in step.gpus
+    }
     under_mps = {gpu for spec in layout.daemons for gpu in spec.gpus} - lost_gpus(facts)
     losers = delisted(layout, in_force, facts)
     everyone = survey(facts, ())
@@ -50,9 +53,11 @@ def conflicts(
     invaded: list[Problem] = []
     in_the_way: dict[str, tuple[Holder, ...]] = {}
     for uuid, usage in survey(facts, policy.ignore_process).items():
+        # A client that the user ignores still cannot outlive its daemon, or its server.
         if uuid in stopping:
-            # A client that the user ignores still cannot outlive its daemon.
             usage = replace(usage, clients=everyone[uuid].clients)
+        if uuid in orphaned and not usage.users:
+            usage = Usage(unknown="an orphaned MPS server has clients")
         if uuid not in disrupted:
             outsiders = usage.outsiders if uuid in under_mps else ()
             usage = Usage(outsiders=outsiders, holders=tuple(h for h in usage.holders if h in losers))

@@ -73,9 +73,10 @@ def is_idle(stray: Stray, facts: Facts) -> bool:
     servers = [server for daemon in facts.daemons for server in daemon.servers]
     explained = strays | {p.pid for server in servers for p in (server.process, *(server.clients or ()))}
     for gpu in facts.gpus:
-        if gpu.card.uuid not in facts.gpus_of(stray) or gpu.trouble == "lost":
+        if gpu.card.uuid not in facts.gpus_of(stray):
             continue
-        if gpu.trouble or gpu.processes is None:
+        # A GPU that is lost to an XID goes on running jobs, and lists them. One that is gone lists none.
+        if gpu.trouble == "unreadable" or gpu.processes is None:
             return False
         holding = {process.pid for process in gpu.processes}
         if holding & strays and (gpu.mps_clients is None or holding - explained):

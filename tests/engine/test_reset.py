@@ -16,6 +16,7 @@ def test_reset_is_not_done_while_an_orphaned_server_has_clients(simulated):
     simulated.sim.kill_daemon()
 
     simulated.agent("reset", exits=4)
+    simulated.agent("reset", "--ignore-process", "*", exits=4)
     assert len(simulated.sim.clients()) == 1
 
     simulated.agent("reset", "--on-busy", "force")

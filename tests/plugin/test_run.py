@@ -220,6 +220,27 @@ def test_xid_79_marks_every_share_of_its_gpu_until_the_gpu_has_been_away_and_bac
     run.await_healthy(4, 2)
 
 
+def test_an_xid_does_not_make_an_orphaned_server_with_a_client_pass_for_idle(run):
+    run.start(mps(2))
+    job = run.sim.add_client(0, pipe_dir=run.sim.pipe_dir_of(0))
+    run.sim.kill_daemon(run.sim.pipe_dir_of(0))
+    run.await_log("held outside MPS")
+
+    run.xid(0, 63, lambda: "GPU 0 is lost: XID 63" in run.agent.log.read_text())
+
+    assert [client.pid for client in run.sim.clients()] == [job]
+
+
+def test_the_driver_is_free_once_pause_has_returned(run):
+    run.start(time_slicing(3))
+    (watcher,) = until(run.watchers, "the XID watcher")
+    run.sim.fault("nvmlDeviceGetComputeMode", how="hang")  # So that the next pass is a slow one.
+
+    run.node.run("pause", check=True)
+
+    assert not watcher.is_running()
+
+
 def test_a_gpu_is_offered_again_some_minutes_after_its_latest_xid(run):
     def raised_at():
         xids = json.loads(state.read_text())["xids"]
