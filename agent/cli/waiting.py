@@ -75,6 +75,7 @@ def pause(settings: Settings, duration: str) -> None:
     store.pause(until)
     with store.locked():  # Lets a pass that is under way come to its end.
         pass
+    delegation.ask(settings.state_dir, delegation.Question(afresh=True))  # This one lets go of the driver.
     click.echo(f"paused until {timestamp(until)}")
 
 

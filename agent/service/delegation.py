@@ -1,4 +1,4 @@
-"""How `apply` and `wait` talk to a running `agent run`: one line of JSON each way, over a socket."""
+"""How other commands talk to a running `agent run`: one line of JSON each way, over a socket."""
 
 import os
 import socket
@@ -23,8 +23,16 @@ STARTING = Report(state=State.BLOCKED, problems=(error("agent-starting", "`agent
 
 
 class Question(Value, frozen=True):
+    """With neither field, it asks only for the last pass's document."""
+
     settings: Settings | None = None
-    """Those of an `apply`, which wants a pass. None asks only for the last pass's document."""
+    """Those of an `apply`, which wants a pass under them."""
+    afresh: bool = False
+    """Asks for a pass such as `run` would make by itself."""
+
+    @property
+    def wants_pass(self) -> bool:
+        return self.afresh or self.settings is not None
 
 
 @contextmanager
@@ -41,7 +49,7 @@ def ask(state_dir: str, question: Question) -> Report | None:
     """None if no `run` of a trusted user is there, or if it ended before it answered."""
     try:
         with socket.socket(socket.AF_UNIX) as connection, address(state_dir) as path:
-            connection.settimeout(600 if question.settings else 5)
+            connection.settimeout(600 if question.wants_pass else 5)
             connection.connect(path)
             if not is_trusted(peer_uid(connection)):
                 return None

@@ -17,12 +17,13 @@ from agent.model.problems import BusyError, Problem, StateError, warning
 from agent.model.report import Report, State
 from agent.model.settings import Settings
 from agent.node.launch import peer_uid
+from agent.node.processes import readable
 from agent.service import delegation
 from agent.service.signals import STOP_SECONDS
 
 
 class _Caller(NamedTuple):
-    settings: Settings
+    settings: Settings | None
     connection: socket.socket
 
 
@@ -63,10 +64,13 @@ class Desk:
     def admit(self, ours: Settings) -> list[Settings]:
         """Refuses those whose `apply` would fight us, and returns the settings of the rest."""
         for caller in list(self._inside):
-            if objection := delegation.objection(caller.settings, ours):
+            if readable([caller.connection.fileno()], 0):  # It has hung up, and taken its consent with it.
+                self._inside.remove(caller)
+                caller.connection.close()
+            elif caller.settings and (objection := delegation.objection(caller.settings, ours)):
                 self._inside.remove(caller)
                 _reply(caller.connection, Report(state=State.BLOCKED, problems=(objection,)))
-        return [caller.settings for caller in self._inside]
+        return [caller.settings for caller in self._inside if caller.settings]
 
     def answer(self, report: Report) -> None:
         while self._inside:
@@ -114,7 +118,7 @@ class Desk:
         except ValueError:
             _reply(connection, delegation.refusal("`agent run` is of another version", "restart it"))
         else:
-            if question.settings:
+            if question.wants_pass:
                 self._outside.put(_Caller(question.settings, connection))
                 self._wake()
             else:

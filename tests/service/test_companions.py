@@ -1,11 +1,18 @@
 """The other commands while `agent run` is running, and `agent wait`."""
 
 import signal
+import socket
 import subprocess
 import sys
+import threading
+from contextlib import ExitStack, closing
 
+import msgspec
 import pytest
 
+from agent.model.settings import OnBusy, Settings
+from agent.service import delegation
+from agent.service.desk import Desk
 from tests.service.running import Run, pids, steps, threads
 from tests.support.lab import until
 from tests.support.nodes import codes, kinds, mps
@@ -69,6 +76,23 @@ def test_apply_lends_its_consent_to_one_pass_only(simulated):
     simulated.sim.add_client(pipe_dir=simulated.pipe_dir)
     simulated.put(halves=mps(2))
     run.reaches("blocked", "halves", "gpu-busy")
+
+
+def test_an_apply_that_is_interrupted_before_its_pass_takes_its_consent_back(tmp_path):
+    settings, asked = Settings(state_dir=str(tmp_path)), threading.Semaphore(0)
+    with closing(Desk(settings, lambda: delegation.STARTING, asked.release)) as desk, ExitStack() as callers:
+        desk.open()
+        for on_busy in (OnBusy.WAIT, OnBusy.FORCE):
+            caller = callers.enter_context(socket.socket(socket.AF_UNIX))
+            with delegation.address(settings.state_dir) as path:
+                caller.connect(path)
+            caller.sendall(msgspec.json.encode(delegation.Question(Settings(on_busy=on_busy))) + b"\n")
+            assert asked.acquire(timeout=60)
+        caller.close()
+
+        desk.let_in()
+
+        assert [admitted.on_busy for admitted in desk.admit(settings)] == [OnBusy.WAIT]
 
 
 def test_a_process_whose_name_is_not_utf8_can_be_named_in_the_answer(simulated):
