@@ -194,6 +194,19 @@ def test_an_affinity_of_ones_own_replaces_the_labels_and_still_yields_to_the_ope
     assert ["paused-for-driver-upgrade" in each["values"] for each in others] == [True] * 3
 
 
+@pytest.mark.parametrize("consent", ["drain", "force"])
+@pytest.mark.parametrize("taken_back", [{"onBusy": "wait"}, {"observe": True}])
+def test_pods_that_may_end_work_never_see_the_profiles_of_a_release_that_may_not(consent, taken_back):
+    values = {"config": {"map": {"default": mps(2)}}, "onBusy": consent}
+    releases = render(**values), render(**values | taken_back)
+
+    old, new = (agent_env(objects)["GPU_SHARING_CONFIGMAP"].removeprefix("gpus/") for objects in releases)
+
+    assert [[name for kind, name in each if kind == "ConfigMap"] for each in releases] == [[old], [new]]
+    assert [grants(each)["configmaps"][-1] for each in releases] == [old, new]
+    assert old != new
+
+
 def test_text_stays_text():
     profile = ' # {{ fail "no" }} "é"\t\\\n---\nversion: v1\r\n'
     objects = render(

@@ -8,8 +8,17 @@
 {{ include "gpu-sharing.name" . }}.{{ .Release.Namespace }}
 {{- end -}}
 
+{{/*
+Consent to end work is part of the name. Pods get new profiles at once and a new onBusy only in their turn, so with
+one name, an upgrade that took consent back would have its profiles applied with that consent.
+*/}}
 {{- define "gpu-sharing.configMap" -}}
-{{- if .Values.config.map }}{{ include "gpu-sharing.name" . }}-profiles{{ else }}{{ .Values.config.name | default "" }}{{ end -}}
+{{- if .Values.config.map -}}
+{{ include "gpu-sharing.name" . }}-profiles
+{{- if and (has .Values.onBusy (list "drain" "force")) (not .Values.observe) }}-{{ .Values.onBusy }}{{ end }}
+{{- else -}}
+{{ .Values.config.name | default "" }}
+{{- end -}}
 {{- end -}}
 
 {{/* No version here: a new one would make every pod out of date. */}}
