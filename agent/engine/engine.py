@@ -91,6 +91,9 @@ class Engine:
                     state=State.FAILED, ready=ready, simulated=simulated, profile=profile, problems=problems
                 )
             )
+        except Exception:  # Such as on a node that is out of pids, which is also where daemons die.
+            self._withdraw_if_untrue(wish.placement)
+            raise
 
     def _apply(self, wish: Wish, manner: Manner) -> Outcome:
         stored, damaged = self.store.salvage()

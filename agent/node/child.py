@@ -4,6 +4,7 @@ NVML calls can hang in the kernel, a loaded NVML outlives a driver upgrade, and 
 from unloading. So the agent's own process never loads it.
 """
 
+import ctypes
 import fcntl
 import gc
 import os
@@ -20,6 +21,7 @@ from agent.node.processes import readable, wait_for
 
 T = TypeVar("T")
 
+_SET_PARENT_DEATH_SIGNAL = 1
 _MOST_STUCK = 3
 _stuck: set[int] = set()
 
@@ -32,10 +34,30 @@ class Child(Generic[T]):
         self._running: tuple[int, socket.socket] | None = None
 
     def call(self) -> T:
-        """Raises `TimeoutError` if it hangs, and `ChildProcessError` if it crashes."""
-        self._running = self._running or self._start()
+        """Raises `TimeoutError` if it hangs, `ChildProcessError` if it crashes, and what `fork` raises."""
+        if self._running:
+            with suppress(ChildProcessError):  # It may have been killed while it waited.
+                return self._call(self._running[1])
+        self._running = self._start()
+        return self._call(self._running[1])
+
+    def close(self) -> int | None:
+        """Returns the pid of a child that SIGKILL has not ended."""
+        if not self._running:
+            return None
+        (pid, line), self._running = self._running, None
+        if not _reaped(pid):
+            with suppress(ProcessLookupError):  # Where SIGCHLD is ignored, the kernel reaps it.
+                os.kill(pid, signal.SIGKILL)
+        line.close()
+        if wait_for(lambda: _reaped(pid), 1):
+            return None
+        _stuck.add(pid)
+        return pid
+
+    def _call(self, line: socket.socket) -> T:
         try:
-            reply = _ask(self._running[1], time.monotonic() + self._seconds)
+            reply = _ask(line, time.monotonic() + self._seconds)
             if not reply.startswith(b"="):
                 raise ChildProcessError(reply.decode(errors="replace").strip())
         except BaseException:
@@ -43,30 +65,24 @@ class Child(Generic[T]):
             raise
         return msgspec.json.decode(reply[1:], type=self._result)
 
-    def close(self) -> None:
-        if not self._running:
-            return
-        (pid, line), self._running = self._running, None
-        if not _reaped(pid):
-            with suppress(ProcessLookupError):  # Where SIGCHLD is ignored, the kernel reaps it.
-                os.kill(pid, signal.SIGKILL)
-        line.close()
-        if not wait_for(lambda: _reaped(pid), 1):
-            _stuck.add(pid)
-
     def _start(self) -> tuple[int, socket.socket]:
-        _stuck.difference_update([pid for pid in _stuck if _reaped(pid)])
-        if len(_stuck) >= _MOST_STUCK:
+        if len(stuck()) >= _MOST_STUCK:
             raise TimeoutError
-        ours, theirs = socket.socketpair()
+        (ours, theirs), agent = socket.socketpair(), os.getpid()
         with theirs:
             try:
                 if not (pid := os.fork()):
-                    _serve(self._function, theirs.fileno(), self._seconds)
+                    _serve(self._function, theirs.fileno(), agent)
             except OSError:
                 ours.close()
                 raise
         return pid, ours
+
+
+def stuck() -> set[int]:
+    """The children that were given up on, and that the kernel still holds."""
+    _stuck.difference_update([pid for pid in _stuck if _reaped(pid)])
+    return set(_stuck)
 
 
 def in_child(function: Callable[[], T], result: type[T], seconds: float) -> T:
@@ -75,10 +91,11 @@ def in_child(function: Callable[[], T], result: type[T], seconds: float) -> T:
         return child.call()
 
 
-def _serve(function: Callable[[], object], line: int, seconds: float) -> NoReturn:
+def _serve(function: Callable[[], object], line: int, agent: int) -> NoReturn:
     try:
         gc.disable()
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        # Once the agent is dead, a call that returns late must not go on to change a GPU.
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))
         # A child that is stuck must hold neither the agent's lock, nor its sockets, nor its output.
         signal.set_wakeup_fd(-1)
         line = fcntl.fcntl(line, fcntl.F_DUPFD, 3)  # It is a standard stream if those were closed.
@@ -88,12 +105,9 @@ def _serve(function: Callable[[], object], line: int, seconds: float) -> NoRetur
         os.closerange(3, line)
         os.closerange(line + 1, min(os.sysconf("SC_OPEN_MAX"), 1 << 16))
         with os.fdopen(line, "wb") as replies:
-            while os.read(line, 1):
-                # If the agent is killed, a call that returns late must not go on to change a GPU.
-                signal.setitimer(signal.ITIMER_REAL, seconds + 1)
+            while os.read(line, 1) and os.getppid() == agent:
                 replies.write(_reply(function) + b"\n")
                 replies.flush()
-                signal.setitimer(signal.ITIMER_REAL, 0)
     finally:
         os._exit(0)
 

@@ -17,7 +17,7 @@ from agent.model.problems import NodeError, Problem, error
 from agent.model.steps import SetComputeMode
 from agent.model.value import Value
 from agent.node.binding import Binding
-from agent.node.child import Child, in_child
+from agent.node.child import Child, in_child, stuck
 from agent.node.devices import COMPUTE_MODES, describe, is_denial, read_gpu
 
 T = TypeVar("T")
@@ -27,6 +27,9 @@ PATIENCE = 8.0
 WAKE_SECONDS = 3.0
 """For one GPU that has no persistence mode."""
 _HELD_UP_SECONDS = 0.01
+_NO_ANSWER = "the driver does not answer for it"
+_hung_on: dict[int, set[int]] = {}
+"""For each stuck child, the indices of the GPUs that hold it. Asking those again would strand one more."""
 
 DRIVER_SILENT, DRIVER_ABSENT = "driver-silent", "driver-not-loaded"
 _DRIVER_FAULTS = {
@@ -59,15 +62,18 @@ class Nvml:
         self._reader = Child(self._read, Reading, self._start_seconds + 120)
 
     def read(self) -> Reading:
+        for released in _hung_on.keys() - stuck():
+            del _hung_on[released]
         try:
             reading = self._reader.call()
         except TimeoutError:
             return Reading(problem=_silent())
-        except ChildProcessError as crash:
+        except OSError as crash:
             message = f"{self._library} could not be asked: {crash}"
             return Reading(problem=error(DRIVER_SILENT, message, "see `dmesg` and `nvidia-smi`"))
-        if reading.problem or any(gpu.trouble for gpu in reading.gpus):
-            self.close()  # A call may be stuck in it, and only a new `nvmlInit` finds a GPU again.
+        # A call may be stuck in the process, and only a new `nvmlInit` finds a GPU again.
+        if (reading.problem or any(gpu.trouble for gpu in reading.gpus)) and (pid := self._reader.close()):
+            _hung_on[pid] = {index for index, gpu in enumerate(reading.gpus) if gpu.reason == _NO_ANSWER}
         return reading
 
     def close(self) -> None:
@@ -79,7 +85,7 @@ class Nvml:
         seconds = self._start_seconds + WAKE_SECONDS * len(steps)
         try:
             failures = in_child(partial(self._set_modes, steps), list[str], seconds)
-        except (TimeoutError, ChildProcessError) as failure:
+        except OSError as failure:
             targets = " or ".join(step.target for step in steps)
             failures = [f"{targets}: {str(failure) or 'the driver does not answer'}"]
         if failures:
@@ -98,9 +104,11 @@ class Nvml:
         if not isinstance(started, tuple):
             return Reading(problem=started or _silent())
         version, count = started
-        read = _in_threads([partial(read_gpu, nvml, index) for index in range(count)], PATIENCE)
-        hung = partial(Gpu, trouble="unreadable", reason="the driver does not answer for it")
-        return Reading(version, tuple(gpu or hung(Card.unidentified(i)) for i, gpu in enumerate(read)))
+        asked = sorted(set(range(count)).difference(*_hung_on.values()))
+        answers = _in_threads([partial(read_gpu, nvml, index) for index in asked], PATIENCE)
+        read = dict(zip(asked, answers, strict=True))
+        gpus = (read.get(i) or Gpu(Card.unidentified(i), "unreadable", _NO_ANSWER) for i in range(count))
+        return Reading(version, tuple(gpus))
 
     def _set_modes(self, steps: Sequence[SetComputeMode]) -> list[str]:
         nvml, step = self._load(), steps[0]

@@ -29,11 +29,9 @@ def test_one_process_serves_every_call_until_it_is_closed():
     assert not psutil.pid_exists(third)
 
 
-def test_a_child_that_died_between_two_calls_fails_one_call_only():
+def test_a_child_that_died_between_two_calls_is_replaced():
     with closing(Child(os.getpid, int, 60)) as child:
         os.kill(first := child.call(), signal.SIGKILL)
-        with pytest.raises(ChildProcessError, match="it crashed"):
-            child.call()
 
         assert child.call() != first
 
@@ -90,14 +88,13 @@ def test_it_works_with_closed_streams_or_an_ignored_sigchld(inherited):
     assert subprocess.run([sys.executable, "-c", program]).returncode == 7
 
 
-def test_a_hung_child_does_not_outlive_a_killed_agent_for_long(tmp_path):
+def test_a_hung_child_does_not_outlive_a_killed_agent(tmp_path):
     program = f"""{PRELUDE}
 def hang():
     open(sys.argv[1], "w").write(str(os.getpid()))
     os.kill(os.getppid(), signal.SIGKILL)
     time.sleep(90)
-Child.close = lambda _: time.sleep(90)
-in_child(hang, None, 1)
+in_child(hang, None, 600)
 """
     subprocess.run([sys.executable, "-c", program, tmp_path / "pid"])
 

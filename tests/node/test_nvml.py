@@ -13,7 +13,7 @@ from agent.model.facts import Gpu
 from agent.model.hardware import Card, ComputeMode, MigInstance, Process
 from agent.model.problems import NodeError
 from agent.model.steps import SetComputeMode
-from agent.node import binding, nvml
+from agent.node import binding, child, nvml
 from tests.support.driver import HANG, StandInDriver
 
 EXCLUSIVE = ComputeMode.EXCLUSIVE_PROCESS
@@ -157,6 +157,25 @@ def test_a_hung_gpu_costs_only_itself_and_is_not_called_lost(driver, impatient):
     driver.hang_gpu(0)
 
     assert troubles(driver) == ["unreadable", None, None]
+
+
+def test_a_gpu_that_holds_a_child_in_the_kernel_is_not_asked_again_until_it_lets_go(
+    driver, impatient, monkeypatch
+):
+    reaped, held = child._reaped, []
+
+    def not_if_it_met_the_hang(pid):
+        held.extend([pid] * (not held))
+        return pid not in held and reaped(pid)
+
+    driver.hang_gpu(1)
+    with monkeypatch.context() as kernel:
+        kernel.setattr(child, "_reaped", not_if_it_met_the_hang)
+        assert troubles(driver) == [None, "unreadable", None]
+        driver.restore_gpu(1)
+        assert troubles(driver) == [None, "unreadable", None]
+
+    assert troubles(driver) == [None] * 3
 
 
 def test_a_hung_init_is_given_up_on(driver, impatient):

@@ -1,0 +1,59 @@
+"""A node that has run out of processes, which is also where daemons die."""
+
+import errno
+import os
+import threading
+
+import pytest
+
+from agent.cli import wiring
+from agent.engine.assessment import Wish
+from agent.engine.engine import Manner
+from agent.model.settings import Placement, Settings
+from agent.service import selection
+
+
+@pytest.fixture
+def one_pass(simulated):
+    """On a node whose second GPU has just lost its daemon."""
+    simulated.apply("halves", "--plugin", "builtin")
+    simulated.sim.kill_daemon(simulated.sim.pipe_dir_of(1))
+    settings = Settings(
+        source=str(simulated.source),
+        profile="halves",
+        placement=Placement(mps_root=str(simulated.mps_root), pipe_dir=str(simulated.pipe_dir)),
+        state_dir=str(simulated.state_dir),
+        kubelet_dir=str(simulated.kubelet_dir),
+        sim=simulated.sim.hardware.spec,
+        sim_dir=str(simulated.sim.folder),
+    )
+    wish = Wish.of(selection.read_request(settings), settings)
+    assert simulated.marker.exists()
+    return lambda: wiring.engine(settings).apply(wish, Manner()).report
+
+
+def test_an_untrue_marker_goes_when_the_agent_cannot_fork(simulated, one_pass, monkeypatch):
+    def refuse():
+        raise BlockingIOError(errno.EAGAIN, os.strerror(errno.EAGAIN))
+
+    with monkeypatch.context() as kernel:
+        kernel.setattr(os, "fork", refuse)
+        report = one_pass()
+
+    assert (report.state, report.problems[0].code) == ("failed", "driver-silent")
+    assert not simulated.marker.exists()
+
+
+def test_an_untrue_marker_goes_when_a_pass_crashes(simulated, one_pass, monkeypatch):
+    agent, start = os.getpid(), threading.Thread.start
+
+    def refuse(thread):
+        if os.getpid() == agent:
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    with monkeypatch.context() as kernel, pytest.raises(RuntimeError):
+        kernel.setattr(threading.Thread, "start", refuse)
+        one_pass()
+
+    assert not simulated.marker.exists()
