@@ -101,7 +101,8 @@ def exec_(
 
 def _become(command: tuple[str, ...], seat: Seat) -> None:
     # As we were started: Python and our libraries have since added to `os.environ`.
-    given = processes.environment(os.getpid()) or os.environ
+    started_with = processes.exact_environment(os.getpid()) or os.environb
+    given = {os.fsdecode(name): os.fsdecode(value) for name, value in started_with.items()}
     inherited = {name: value for name, value in given.items() if name not in seats.VARIABLES}
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would too.
         signal.signal(number, signal.SIG_DFL)

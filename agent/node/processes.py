@@ -101,13 +101,20 @@ def arguments(pid: int) -> list[str]:
 
 
 def environment(pid: int) -> dict[str, str] | None:
+    """Fit for JSON, so bytes that are not UTF-8 are lost."""
+    if (exact := exact_environment(pid)) is None:
+        return None
+    return {name.decode(errors="replace"): value.decode(errors="replace") for name, value in exact.items()}
+
+
+def exact_environment(pid: int) -> dict[bytes, bytes] | None:
     try:
-        entries = Path(f"/proc/{pid}/environ").read_bytes().decode(errors="replace").split("\0")
+        entries = Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
     except OSError:
         return None
     if not any(entries) and not ((status := _status(pid)) and not status.ended):
         return None
-    return {name: value for name, equals, value in (entry.partition("=") for entry in entries) if equals}
+    return {name: value for name, equals, value in (entry.partition(b"=") for entry in entries) if equals}
 
 
 def handle(process: Process) -> int | None:

@@ -142,6 +142,12 @@ def test_exec_changes_no_variable_but_the_shares(sliced, monkeypatch):
     assert dict(pair.split("=", 1) for pair in printed.split("\0") if pair) == given | wiring(sliced, *SMALL)
 
 
+def test_exec_passes_on_a_variable_that_is_not_utf8(sliced, monkeypatch):
+    monkeypatch.setitem(sliced.env, "DATA", "caf\udce9")
+    printed = sliced.run("exec", *SMALL, "printenv", "DATA", check=True, errors="surrogateescape").stdout
+    assert printed == "caf\udce9\n"
+
+
 def test_exec_passes_on_the_umask_and_ignores_no_signal(sliced):
     script = "umask; grep SigIgn /proc/self/status"
     plain = subprocess.run(["sh", "-c", script], umask=0o027, text=True, capture_output=True)
