@@ -14,7 +14,7 @@ from agent.model.profile import Profile, Request
 from agent.model.settings import OnBusy, Placement, Plugin, Settings
 from agent.model.steps import PublishConfig, RestoreConfig, SwapDevices
 from agent.model.value import Value, replace
-from agent.planning import Plan, Policy, lay_out, plan
+from agent.planning import Plan, Policy, forgotten, lay_out, plan
 from agent.plugin import flag_problems
 from agent.profiles import restore
 
@@ -38,6 +38,9 @@ class Wish(Value, frozen=True):
     def of(cls, request: Request, settings: Settings) -> "Wish":
         policy = Policy(settings.on_busy is OnBusy.FORCE, settings.ignore_process)
         return cls(request, settings.placement, policy)
+
+    def gentle(self) -> "Wish":
+        return replace(self, policy=replace(self.policy, force=False))
 
     def given_up(self, *problems: Problem) -> "Wish":
         request = Request(self.request.name, None, tuple(dict.fromkeys(self.request.problems + problems)))
@@ -83,7 +86,12 @@ class Assessment:
             return Plan()
         if not self.is_change and not self.wish.policy.force:
             return self.plan
-        return plan(self.kept.layout, self.in_force, self.facts, replace(self.wish.policy, force=False))
+        return plan(self.kept.layout, self.in_force, self.facts, self.wish.gentle().policy)
+
+    @property
+    def leftovers(self) -> tuple[Problem, ...]:
+        """What a reset cannot undo, since the state that claimed it is gone."""
+        return tuple(forgotten(self.facts)) if self.wish.reset else ()
 
     @property
     def enforced(self) -> bool:
@@ -96,7 +104,8 @@ class Assessment:
 def assess(wish: Wish, facts: Facts) -> Assessment:
     seen = _assess(wish, facts)
     offers_all = seen.in_force.placement.plugin is Plugin.STOCK  # That plugin cannot leave one GPU out.
-    if wish.reset or wish.policy.force or offers_all or not (seen.upkeep.latecomers and seen.upkeep.awaited):
+    force = seen.wish.policy.force
+    if wish.reset or force or offers_all or not (seen.upkeep.latecomers and seen.upkeep.awaited):
         return seen
     # A GPU that cannot join in yet stays out, so that its return costs the others nothing.
     reason = "it is back, and can be shared once the GPUs that this disturbs are idle"
@@ -121,6 +130,8 @@ def _assess(wish: Wish, facts: Facts) -> Assessment:
         obstacles = [replace(problem, profile=profile.name) for problem in _preflight(wanted.layout, facts)]
         problems += obstacles
         wanted = None if obstacles else wanted
+    # Consent to end work is for what was asked for, and does not pass to last-good.
+    wish = wish if wanted else wish.gentle()
     return Assessment(wish, facts, wanted, kept, tuple(dict.fromkeys(problems)))
 
 

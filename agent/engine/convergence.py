@@ -46,7 +46,7 @@ class Pass:
                 return self._recover(wish, failure.problem)
             if not (seen.plan.held_back and seen.is_change and (upkeep or self.taken)):
                 break
-            self._try(replace(wish.given_up(), policy=replace(wish.policy, force=False)))
+            self._try(wish.given_up())
             if (seen := self.assess(wish)).plan.held_back:  # Otherwise the way has cleared meanwhile.
                 break
         return seen

@@ -123,7 +123,7 @@ class Engine:
         """However the pass has ended, the marker and the device list say only what is true."""
         facts, gate = seen.facts, self.observer.gate
         if facts.driver_problem and facts.driver_problem.code == DRIVER_SILENT:
-            self._withdraw_if_untrue(facts.marker_placement)
+            self._withdraw_if_untrue(facts.marker_placement, drifted=_limits_have_drifted(facts))
             return seen
         untrue = not seen.kept or any(isinstance(step, Withdraw | GpuStep) for step in seen.upkeep.steps)
         if facts.marked and facts.record.mps_root and (untrue or (facts.marker and not seen.enforced)):
@@ -166,10 +166,10 @@ class Engine:
         raised = {gpu: Xid(number, boot_id, now) for gpu, number in new.items()}
         return replace(record, xids=roster.live_xids(record.xids, boot_id, now) | raised)
 
-    def _withdraw_if_untrue(self, placement: Placement) -> bool:
+    def _withdraw_if_untrue(self, placement: Placement, *, drifted: bool = False) -> bool:
         """For when nothing else can be known. Returns whether the marker stands."""
         found = marker.read(placement)
-        if not marker.doubt(found, placement, self.observer.node.system.boot_id()):
+        if not (drifted or marker.doubt(found, placement, self.observer.node.system.boot_id())):
             return True
         if found and found.simulated == self.observer.node.simulated:
             with suppress(OSError):
@@ -177,6 +177,12 @@ class Engine:
             if self.observer.gate:
                 self.observer.gate.withdraw([gpu.card.uuid for gpu in found.layout.gpus])
         return False
+
+
+def _limits_have_drifted(facts: Facts) -> bool:
+    """This much can be told without the driver."""
+    receipts = ((daemon.limits, facts.receipt_of(daemon)) for daemon in facts.daemons)
+    return any(found and receipt and found != receipt.limits.as_read_back() for found, receipt in receipts)
 
 
 def _offer(gate: Gate, seen: Assessment, *, cordon: bool) -> None:

@@ -45,7 +45,7 @@ def _state(seen: Assessment) -> State:
     nothing_to_keep = not seen.wanted and not (seen.kept and seen.kept.profile)
     if nothing_to_keep or seen.plan.failures or all(gpu.trouble for gpu in facts.gpus):
         return State.FAILED
-    if seen.plan.blockers:
+    if seen.plan.blockers or seen.leftovers:
         return State.BLOCKED
     if not seen.wanted or any(gpu.trouble for gpu in facts.gpus):
         return State.DEGRADED
@@ -87,7 +87,7 @@ def _problems(seen: Assessment) -> Iterator[Problem]:
     facts, goal = seen.facts, seen.goal
     if facts.driver_problem:
         yield facts.driver_problem
-    yield from (*seen.problems, *seen.plan.failures, *seen.plan.blockers)
+    yield from (*seen.problems, *seen.plan.failures, *seen.plan.blockers, *seen.leftovers)
     if not goal:
         return
     if goal.layout.daemons and facts.mps_problem and seen.wanted is goal and not seen.is_change:

@@ -4,7 +4,8 @@ from agent.planning.consent import Policy
 from agent.planning.differences import differences
 from agent.planning.layouts import lay_out
 from agent.planning.modes import needed_mode
+from agent.planning.obstacles import forgotten
 from agent.planning.planner import Plan, plan
 from agent.planning.usage import survey
 
-__all__ = ["Plan", "Policy", "differences", "lay_out", "needed_mode", "plan", "survey"]
+__all__ = ["Plan", "Policy", "differences", "forgotten", "lay_out", "needed_mode", "plan", "survey"]

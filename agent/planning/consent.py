@@ -10,7 +10,7 @@ from agent.model.steps import EndStray, GpuStep, StopDaemon
 from agent.model.value import Value, replace
 from agent.planning import obstacles
 from agent.planning.daemons import lost_gpus
-from agent.planning.offers import delisted
+from agent.planning.offers import delisted, shrinking
 from agent.planning.usage import Usage, survey
 
 
@@ -39,6 +39,8 @@ def conflicts(
 ) -> Conflicts:
     disrupted = {gpu for step in changes if step.disruptive for gpu in step.gpus}
     disrupted |= {g.card.uuid for g in facts.gpus if g.trouble == "unreadable" and g.card.uuid in changing}
+    if facts.holders_problem:
+        disrupted |= shrinking(layout, in_force, facts)
     stopping = {gpu for step in changes if isinstance(step, StopDaemon) for gpu in step.gpus}
     orphaned = {
         gpu for step in changes if isinstance(step, EndStray) and step.disruptive for gpu in step.gpus

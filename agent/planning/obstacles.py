@@ -30,6 +30,14 @@ def other_owners(layout: Layout, facts: Facts) -> Iterator[Problem]:
             yield error("another-owner", message, "keep that plugin off this node, or use --plugin stock")
 
 
+def forgotten(facts: Facts) -> Iterator[Problem]:
+    """Daemons that some agent started, and that this one has no record of."""
+    for daemon in facts.daemons:
+        if daemon.started_by_agent and daemon.pipe_dir not in facts.record.pipe_dirs:
+            message = f"{daemon.process} in {daemon.pipe_dir} was started by an agent whose state is not here"
+            yield error("another-owner", message, "check --state-dir; or stop that daemon once it is idle")
+
+
 def silence(daemon: Daemon) -> Problem:
     name = f"the MPS daemon in {daemon.pipe_dir} (pid {daemon.process.pid})"
     if daemon.silence == "hung":

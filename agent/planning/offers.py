@@ -1,13 +1,14 @@
 """The steps that tell the world about a layout: the marker, and the plugin."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 from agent.model.facts import Facts, Holder, MarkedDaemon, Marker
-from agent.model.layout import Layout
+from agent.model.layout import Layout, Share
+from agent.model.profile import WHOLE_GPU, Strategy
 from agent.model.settings import Plugin
 from agent.model.steps import ClosingStep, PublishConfig, RemoveFiles, RestoreConfig, SwapDevices, WriteMarker
-from agent.model.value import digest
+from agent.model.value import digest, replace
 from agent.planning.words import offer_text
 
 
@@ -32,6 +33,8 @@ def marker_for(layout: Layout, facts: Facts) -> Marker:
 
 def delisted(layout: Layout, in_force: Layout, facts: Facts) -> list[Holder]:
     """The holders of IDs that the layout would stop listing under their resource name."""
+    if _leaves_its_plugin(layout, in_force):
+        layout = Layout(layout.placement)
     held = [holder for holder in facts.holders if layout.gpus or "::" in holder.id]
     if not held:
         return []
@@ -42,6 +45,27 @@ def delisted(layout: Layout, in_force: Layout, facts: Facts) -> list[Holder]:
     ]
 
 
+def shrinking(layout: Layout, in_force: Layout, facts: Facts) -> set[str]:
+    """The GPUs on which somebody would lose an ID if all of them were held."""
+    whole = [(gpu.card, Share(WHOLE_GPU, Strategy.WHOLE, gpu.card.uuid)) for gpu in facts.gpus]
+    shares = list(in_force.shares()) or whole
+    everyone = {Holder(s.resource, id_, ""): card.uuid for card, s in shares for id_ in s.ids()}
+    return {everyone[loser] for loser in delisted(layout, in_force, replace(facts, holders=tuple(everyone)))}
+
+
+def reoffered(layout: Layout, before: Layout, facts: Facts) -> tuple[str, ...]:
+    """The GPUs whose shares differ."""
+    uuids = (gpu.card.uuid for gpu in facts.gpus)
+    return tuple(uuid for uuid in uuids if layout.shares_of(uuid) != before.shares_of(uuid))
+
+
+def _leaves_its_plugin(layout: Layout, in_force: Layout) -> bool:
+    """Whether the plugin that lists the shares now will stop listing them, as after a `reset`."""
+    old, new = in_force.placement, layout.placement
+    moved = old.plugin is new.plugin is Plugin.STOCK and old.plugin_config != new.plugin_config
+    return bool(in_force.gpus) and (moved or (old.plugin is not Plugin.NONE and new.plugin is Plugin.NONE))
+
+
 def _listed(layout: Layout, holders: list[Holder]) -> set[tuple[str, str]]:
     held = defaultdict(list)
     if layout.placement.plugin is Plugin.BUILTIN:
@@ -50,11 +74,9 @@ def _listed(layout: Layout, holders: list[Holder]) -> set[tuple[str, str]]:
     return {(s.resource, id_) for _, s in layout.shares() for id_ in s.ids(held[s.resource, s.device])}
 
 
-def closing_steps(
-    layout: Layout, in_force: Layout, facts: Facts, withdrawn: bool, gpus: Collection[str]
-) -> Iterator[ClosingStep]:
-    """`gpus` are those whose shares change; `withdrawn` says that the marker will be gone by then."""
-    record, placement = facts.record, layout.placement
+def closing_steps(layout: Layout, in_force: Layout, facts: Facts, withdrawn: bool) -> Iterator[ClosingStep]:
+    """`withdrawn` says that the marker will be gone by then."""
+    record, placement, gpus = facts.record, layout.placement, reoffered(layout, in_force, facts)
     everything = tuple(gpu.card.uuid for gpu in layout.gpus if gpu.card.identified)
     if layout.gpus and ((marker := marker_for(layout, facts)) != facts.marker or withdrawn):
         before = "stale" if facts.marked and not withdrawn else "absent"
@@ -68,7 +90,7 @@ def closing_steps(
     path = placement.plugin_config if layout.gpus and placement.plugin is Plugin.STOCK else None
     if record.published and record.published.path != path:
         yield RestoreConfig(
-            gpus=tuple(gpus),
+            gpus=gpus,
             target=record.published.path,
             before=offer_text(in_force),
             after="as it was found",
@@ -93,7 +115,7 @@ def closing_steps(
             )
     if layout.gpus and placement.plugin is Plugin.BUILTIN and record.offered != layout.digest:
         yield SwapDevices(
-            gpus=tuple(gpus),
+            gpus=gpus,
             target="built-in plugin",
             before=before,
             after=offer_text(layout),

@@ -74,6 +74,8 @@ def plan(layout: Layout, in_force: Layout, facts: Facts, policy: Policy) -> Plan
     waits = (facts.host_problem,) if facts.host_problem and hostless else ()
 
     restoring = bool(layout.gpus) and layout == in_force
+    if restoring and policy.force and (owners or hostless):  # Ending work would not bring the repair about.
+        return plan(layout, in_force, facts, replace(policy, force=False))
     doubted = set(uuids) if owners or not vouched else {*found.gpus, *unproven, *hostless}
     doubted = doubted if restoring else set()
     if doubted:
@@ -145,10 +147,7 @@ def _framed(
     `doubted` are the GPUs that cannot be restored now. While there are any, no offer follows.
     """
     offered = facts.marker.layout if facts.marker and facts.marker.layout == layout else in_force
-    reoffered = [
-        g.card.uuid for g in facts.gpus if layout.shares_of(g.card.uuid) != offered.shares_of(g.card.uuid)
-    ]
-    touched = _gpus(changes) | set(reoffered)
+    touched = _gpus(changes).union(offers.reoffered(layout, offered, facts))
     # A marker from before the agent's first change is somebody else's until the agent writes its own.
     marked = facts.marked and bool(layout.gpus or facts.record.mps_root)
     untrue = marked and (doubted or not layout.gpus)
@@ -166,7 +165,7 @@ def _framed(
         )
     yield from changes
     if not doubted:
-        closing: list[ClosingStep] = list(offers.closing_steps(layout, in_force, facts, withdrawn, reoffered))
+        closing: list[ClosingStep] = list(offers.closing_steps(layout, in_force, facts, withdrawn))
         if closing and offers.delisted(layout, in_force, facts):
             closing[-1] = replace(closing[-1], disruptive=True)
         yield from closing

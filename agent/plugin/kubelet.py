@@ -38,7 +38,7 @@ class LocalKubelet:
         try:
             started = self._pod_resources.stat().st_mtime
         except (FileNotFoundError, NotADirectoryError):
-            return ()
+            return checkpoint.holders(self._directory)  # A kubelet that restarts makes its socket anew.
         except OSError as failure:
             raise self._silent(failure.strerror, "run the agent as root") from failure
         listed, any_pod = self._list()
@@ -66,7 +66,9 @@ class LocalKubelet:
             try:
                 reply = rpc.caller(channel, lister, "List")(wire.ListRequest(), timeout=self._timeout)
             except grpc.RpcError as failure:
-                fix = "start the kubelet; if this node no longer has one, delete that socket"
+                fix = (
+                    "start the kubelet; if this node no longer has one, delete what is left in its directory"
+                )
                 raise self._silent(failure.details(), fix) from failure
         holders = {
             Holder(devices.resource_name, id_, f"pod {pod.namespace}/{pod.name}", (pod.namespace, pod.name))

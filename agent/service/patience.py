@@ -5,7 +5,6 @@ import math
 from agent.engine.assessment import Assessment, Wish, assess
 from agent.engine.engine import Outcome
 from agent.model.problems import Problem, error, errors
-from agent.model.value import replace
 
 FIRST_DELAY, LONGEST_DELAY = 5.0, 900.0
 
@@ -55,8 +54,7 @@ class Patience:
         if now < self._retry_at and (_driver(seen) == self._driver or seen.facts.driver_problem):
             return self._retry_at - now
         # Consent to end or evict work was spent on the first try. A retry waits for the GPUs to be idle.
-        gentle = replace(self._wish, policy=replace(self._wish.policy, force=False))
-        if assess(gentle, seen.facts).plan.held_back:
+        if assess(self._wish.gentle(), seen.facts).plan.held_back:
             return math.inf
         self.try_again()
         return 0

@@ -106,7 +106,8 @@ class Steward:
 
         pointless = seen.plan.failures or any(problem.code != "gpu-busy" for problem in seen.plan.blockers)
         self._drain = self._drain or Drain(self._wishes.api, self._wishes.settings.kubelet_dir)
-        return self._drain.evict(() if pointless or self._patience.given_up else seen.plan.holders)
+        consented = seen.wanted and not self._patience.given_up
+        return self._drain.evict(seen.plan.holders if consented and not pointless else ())
 
     def _crashed(self, failure: Exception) -> Outcome:
         if isinstance(failure, AgentError):

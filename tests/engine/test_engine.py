@@ -227,6 +227,17 @@ def test_no_gpu_is_no_error_and_a_broken_driver_is(simulated):
     assert in_force(simulated) == QUARTERS
 
 
+def test_a_silent_driver_leaves_the_marker_only_while_the_limits_hold(simulated):
+    simulated.apply("quarters")
+    simulated.sim.fault("nvmlInit", times=None)
+    simulated.apply("quarters", exits=1)
+    assert simulated.marker.exists()
+
+    simulated.sim.drift_limits()
+    simulated.apply("quarters", exits=1)
+    assert not simulated.marker.exists()
+
+
 def test_a_daemon_that_is_not_ours_is_named_and_left_alone(simulated):
     daemons = simulated.apply("quarters")["daemons"]
     (simulated.state_dir / "state.json").unlink()
@@ -234,7 +245,7 @@ def test_a_daemon_that_is_not_ours_is_named_and_left_alone(simulated):
     document = simulated.apply("halves", "--on-busy", "force", exits=4)
 
     assert f"pid {daemons[0]['pid']}" in document["problems"][0]["message"]
-    assert simulated.agent("reset")["steps"] == []
+    assert simulated.agent("reset", exits=4)["steps"] == []
     assert in_force(simulated) == QUARTERS
 
 
