@@ -28,8 +28,11 @@ WAKE_SECONDS = 3.0
 """For one GPU that has no persistence mode."""
 _HELD_UP_SECONDS = 0.01
 _NO_ANSWER = "the driver does not answer for it"
-_hung_on: dict[int, set[int]] = {}
-"""For each stuck child, the indices of the GPUs that hold it. Asking those again would strand one more."""
+_hung_on: dict[int, set[tuple[int, int]]] = {}
+"""For each stuck child, the GPUs that hold it, which would strand one more if they were asked again.
+
+Each is its index and the number of GPUs, since an index passes to another GPU when one vanishes.
+"""
 
 DRIVER_SILENT, DRIVER_ABSENT = "driver-silent", "driver-not-loaded"
 _DRIVER_FAULTS = {
@@ -73,7 +76,8 @@ class Nvml:
             return Reading(problem=error(DRIVER_SILENT, message, "see `dmesg` and `nvidia-smi`"))
         # A call may be stuck in the process, and only a new `nvmlInit` finds a GPU again.
         if (reading.problem or any(gpu.trouble for gpu in reading.gpus)) and (pid := self._reader.close()):
-            _hung_on[pid] = {index for index, gpu in enumerate(reading.gpus) if gpu.reason == _NO_ANSWER}
+            count = len(reading.gpus)
+            _hung_on[pid] = {(i, count) for i, gpu in enumerate(reading.gpus) if gpu.reason == _NO_ANSWER}
         return reading
 
     def close(self) -> None:
@@ -104,7 +108,7 @@ class Nvml:
         if not isinstance(started, tuple):
             return Reading(problem=started or _silent())
         version, count = started
-        asked = sorted(set(range(count)).difference(*_hung_on.values()))
+        asked = [i for i in range(count) if not any((i, count) in hung for hung in _hung_on.values())]
         answers = _in_threads([partial(read_gpu, nvml, index) for index in asked], PATIENCE)
         read = dict(zip(asked, answers, strict=True))
         gpus = (read.get(i) or Gpu(Card.unidentified(i), "unreadable", _NO_ANSWER) for i in range(count))

@@ -174,6 +174,8 @@ def test_a_gpu_that_holds_a_child_in_the_kernel_is_not_asked_again_until_it_lets
         assert troubles(driver) == [None, "unreadable", None]
         driver.restore_gpu(1)
         assert troubles(driver) == [None, "unreadable", None]
+        with StandInDriver(driver.root / "after-one-vanished", gpus=2, mps=None) as fewer:
+            assert troubles(fewer) == [None, None]
 
     assert troubles(driver) == [None] * 3
 
