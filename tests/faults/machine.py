@@ -12,6 +12,7 @@ import sys
 import time
 from collections import Counter
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 import pytest
 import yaml
@@ -125,7 +126,7 @@ class Machine:
 
     def client(self):
         gpu = self.random.randrange(2)
-        if not any(daemon.run_state == "T" for daemon in self.sim.daemons()):
+        if not any(daemon.run_state == "T" for daemon in self.daemons()):
             self.sim.add_client(gpu, pipe_dir=self.sim.pipe_dir_of(gpu))
 
     def outsider(self):
@@ -164,8 +165,16 @@ class Machine:
         self.sim.reboot()
         self.gate = self.gate and Inventory()
 
+    def daemons(self):
+        """Without those in mid-exit, which can outlast their memory and their lock by some milliseconds."""
+        running = []
+        for daemon in self.sim.daemons():
+            with suppress(OSError):
+                running += [daemon] * bool(Path(f"/proc/{daemon.pid}/cmdline").read_bytes())
+        return running
+
     def some_daemon(self):
-        return self.random.choice([daemon.pid for daemon in self.sim.daemons()] or [None])
+        return self.random.choice([daemon.pid for daemon in self.daemons()] or [None])
 
     # One pass, and the promises about it.
 
@@ -178,7 +187,7 @@ class Machine:
         wish = replace(Wish.of(request, settings), reset=name is None)
         calm = not self.sim.pending_faults()
         self.seams.expects_hangs = any(fault.how == "hang" for fault in self.sim.pending_faults())
-        work, daemons = self.work(), self.sim.daemons()
+        work, daemons = self.work(), self.daemons()
         planned = self.plan(wish) if calm and crash_at is None else None
         self.aim = name
         self.seams.crash_at(crash_at)
@@ -204,7 +213,7 @@ class Machine:
             ]
             assert steps[0] == steps[1], f"promise 5: planned {planned.steps}, took {report.steps}"
         if not calm and not force and report.profile.effective == name and not report.changed:
-            assert {d.pid for d in daemons} <= {d.pid for d in self.sim.daemons()}, "promise 6: a restart"
+            assert {d.pid for d in daemons} <= {d.pid for d in self.daemons()}, "promise 6: a restart"
         if calm and self.healthy() and not self.sim.clients() and name not in BAD:
             assert report.state is State.CONVERGED, "promise 4: nothing stood in the way of converging"
         if calm and report.state is State.CONVERGED:
@@ -223,12 +232,12 @@ class Machine:
         return wiring.engine(self.settings, self.gate).apply(wish, manner).report
 
     def healthy(self):
-        hung = any(daemon.run_state == "T" for daemon in self.sim.daemons())
+        hung = any(daemon.run_state == "T" for daemon in self.daemons())
         return not hung and all(gpu.on_bus for gpu in self.sim.gpus())
 
     def work(self):
         """Each job, with the server, daemon and limits that it runs under."""
-        daemons = {daemon.pid for daemon in self.sim.daemons()}
+        daemons = {daemon.pid for daemon in self.daemons()}
         return {
             (client.pid, client.status, client.server, client.daemon in daemons)
             for client in self.sim.clients()
@@ -266,9 +275,9 @@ class Machine:
             assert not wrong, f"promise 1: on offer, yet {wrong}"
 
     def check_settled(self, wish, name):
-        daemons = self.sim.daemons()
+        daemons = self.daemons()
         again = self.apply(wish)
-        assert (again.steps, self.sim.daemons()) == ((), daemons), "promises 4 and 7: a second apply acted"
+        assert (again.steps, self.daemons()) == ((), daemons), "promises 4 and 7: a second apply acted"
         if self.plugin is Plugin.STOCK and name:
             loaded = (
                 yaml.safe_load(self.stock.reloads[-1].config).get("sharing", {})
@@ -283,7 +292,7 @@ class Machine:
         if name is None:
             modes = self.sim.compute_modes(), self.sim.persistence_modes()
             assert modes == (FOUND_MODES, [False, False]), f"promise 8: reset left {modes}"
-            left = [*self.sim.daemons(), *self.sim.servers(), *(self.sim.folder / "run").iterdir()]
+            left = [*self.daemons(), *self.sim.servers(), *(self.sim.folder / "run").iterdir()]
             assert not left, f"promise 8: reset left {left}"
 
     def before_change(self, kind, detail):
@@ -308,7 +317,7 @@ class Machine:
             gpu, wanted = self.sim.gpus()[index], PROFILES[name][1][index]
             if not gpu.on_bus:
                 continue
-            daemons = [daemon for daemon in self.sim.daemons() if gpu.uuid in daemon.gpus]
+            daemons = [daemon for daemon in self.daemons() if gpu.uuid in daemon.gpus]
             clients = self.sim.clients()
             servers = [
                 s for s in self.sim.servers() if gpu.uuid in s.gpus and s.daemon in [d.pid for d in daemons]

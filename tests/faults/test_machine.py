@@ -1,13 +1,16 @@
 """A short run of the fault machine, and proof that it notices a broken agent."""
 
+from contextlib import suppress
+
 import pytest
 
 from agent.engine import convergence
+from agent.model.problems import AgentError
 from agent.model.steps import ClosingStep, GpuStep
 from agent.model.value import replace
 from agent.node import mps
 from agent.planning import offers
-from tests.faults.machine import crash_everywhere, walk
+from tests.faults.machine import crash_everywhere, running, walk
 
 NONE, STOCK, BUILTIN = range(3)
 
@@ -35,6 +38,17 @@ def caught(plugin, promise):
     with pytest.raises(AssertionError, match=promise):
         for seed in range(plugin, 30, 3):
             walk(seed, 100)
+
+
+def test_a_plan_after_a_crash_between_the_marker_and_the_plugin_names_the_gpus_that_apply_does():
+    with running(BUILTIN) as machine:
+        for edge in range(16, 28):
+            machine.run_pass("sliced")
+            machine.run_pass("halves", crash_at=edge)
+            with suppress(AgentError):
+                machine.sim.drift_limits()
+            machine.run_pass("halves")
+        assert machine.tally["crashed"]
 
 
 def test_a_marker_before_the_limits_is_caught(monkeypatch):
