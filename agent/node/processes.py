@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from agent.model.hardware import Process
 from agent.model.problems import NodeError
+from agent.node import pidfds
 
 _LONGEST_NAME = 15
 """In bytes. The kernel cuts a name there, also in the middle of a character."""
@@ -120,7 +121,7 @@ def exact_environment(pid: int) -> dict[bytes, bytes] | None:
 def handle(process: Process) -> int | None:
     """A descriptor that turns readable when the process ends. None if it has, or before Linux 5.3."""
     try:
-        descriptor = os.pidfd_open(process.pid)
+        descriptor = pidfds.open_for(process.pid)
     except OSError:
         return None
     if is_alive(process):
@@ -138,7 +139,7 @@ def send(process: Process, number: signal.Signals) -> None:
     try:
         with suppress(ProcessLookupError):
             if descriptor is not None:
-                signal.pidfd_send_signal(descriptor, number)
+                pidfds.send(descriptor, number)
             elif is_alive(process):
                 os.kill(process.pid, number)
     except PermissionError:

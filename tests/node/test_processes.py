@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 from contextlib import contextmanager
 
@@ -50,6 +51,20 @@ def test_a_zombie_is_nobody_and_has_no_environment(tmp_path):
 def test_an_environment_is_read_whole(tmp_path, env):
     with sleeper(tmp_path, "job", env=env) as job:
         assert processes.environment(job.pid) == env
+
+
+def test_a_process_is_watched_and_signalled_on_a_python_that_knows_no_pidfds(tmp_path, monkeypatch):
+    monkeypatch.delattr(os, "pidfd_open", raising=False)
+    monkeypatch.delattr(signal, "pidfd_send_signal", raising=False)
+    with sleeper(tmp_path, "job") as job:
+        found = processes.identify(job.pid)
+        handle = processes.handle(found)
+
+        processes.send(found, signal.SIGUSR1)
+
+        assert (processes.readable([handle], 60), job.wait()) == ({handle}, -signal.SIGUSR1)
+        assert processes.handle(found) is None
+        os.close(handle)
 
 
 def test_descendants_include_grandchildren():

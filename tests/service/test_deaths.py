@@ -1,8 +1,8 @@
 import errno
-import os
 
 from agent.cli import wiring
 from agent.model.settings import Placement, Settings
+from agent.node import pidfds
 from agent.service.deaths import Deaths
 
 
@@ -17,7 +17,7 @@ def test_a_death_is_noticed_once_also_on_a_kernel_without_pidfds(simulated, monk
     )
     deaths = Deaths()
     with monkeypatch.context() as old_kernel:
-        old_kernel.setattr(os, "pidfd_open", pidfd_open)
+        old_kernel.setattr(pidfds, "open_for", pidfd_open)
         deaths.watch(wiring.engine(settings).facts(placement))
     assert (deaths.descriptors, deaths.bereft()) == ([], [])
 
