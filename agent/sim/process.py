@@ -45,7 +45,7 @@ def start_time(pid: int) -> int:
 def spawn(argv: Sequence[str], env: Mapping[str, str]) -> int:
     """Starts a program that holds none of our streams and survives us."""
     quiet = [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_RDWR, 0) for stream in range(3)]
-    return os.posix_spawnp(argv[0], list(argv), env, file_actions=quiet, setsid=True)
+    return os.posix_spawnp(argv[0], list(argv), env, file_actions=quiet, setpgroup=0)
 
 
 def _stat(pid: int) -> tuple[str, int]:

@@ -72,7 +72,7 @@ def test_descendants_include_grandchildren():
         until(lambda: len(psutil.Process(top.pid).children(recursive=True)) == 2, "them to start")
         family = psutil.Process(top.pid).children(recursive=True)
         found = processes.descendants(top.pid)
-        for member in reversed(family):
+        for member in family:  # Parents first: a shell whose child ends would be gone by its turn.
             member.kill()
 
     assert {process.pid for process in found} == {member.pid for member in family}
