@@ -153,7 +153,8 @@ def _framed(
     untrue = marked and (doubted or not layout.gpus)
     withdrawn = bool(victims or untrue or (touched and (marked or facts.record.offered)))
     if withdrawn:
-        affected = touched | doubted
+        # Whatever the marker says, since it is gone by the time that the next look checks this step.
+        affected = touched.union(doubted, offers.reoffered(layout, in_force, facts))
         gpus = tuple(gpu.card.uuid for gpu in facts.gpus if gpu.card.uuid in affected or not affected)
         yield Withdraw(
             gpus=gpus,

@@ -40,13 +40,13 @@ def caught(plugin, promise):
             walk(seed, 100)
 
 
-def test_a_plan_after_a_crash_between_the_marker_and_the_plugin_names_the_gpus_that_apply_does():
+def test_a_plan_is_what_apply_does_after_a_crash_behind_the_marker_and_drift_on_one_gpu():
     with running(BUILTIN) as machine:
         for edge in range(16, 28):
             machine.run_pass("sliced")
             machine.run_pass("halves", crash_at=edge)
             with suppress(AgentError):
-                machine.sim.drift_limits()
+                machine.sim.drift_limits(machine.sim.pipe_dir_of(1))
             machine.run_pass("halves")
         assert machine.tally["crashed"]
 
