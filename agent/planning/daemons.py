@@ -13,6 +13,11 @@ def lost_gpus(facts: Facts) -> set[str]:
     return {gpu.card.uuid for gpu in facts.gpus if gpu.trouble == "lost"}
 
 
+def _doubtful_gpus(facts: Facts) -> set[str]:
+    """Those that may be gone. One that has vanished is only unreadable while another hides its name."""
+    return {gpu.card.uuid for gpu in facts.gpus if gpu.trouble}
+
+
 def working_daemons(facts: Facts) -> list[Daemon]:
     """Our daemons. One that has only lost GPUs may hang on any call, and is left alone."""
     lost = lost_gpus(facts)
@@ -23,8 +28,8 @@ def fits(daemon: Daemon, spec: DaemonSpec, facts: Facts) -> bool:
     """Whether setting limits is all that it could take to make `daemon` the wanted one."""
     if not daemon.inspected:
         return True
-    running, lost = facts.gpus_of(daemon), lost_gpus(facts)
-    if running != tuple(gpu for gpu in spec.gpus if gpu in running or gpu not in lost):
+    running, doubtful = facts.gpus_of(daemon), _doubtful_gpus(facts)
+    if running != tuple(gpu for gpu in spec.gpus if gpu in running or gpu not in doubtful):
         return False
     # With no list of devices, which GPU an ordinal means is unknown, and that must not matter.
     ordinals_hold = daemon.devices == running or (
@@ -37,7 +42,7 @@ def fits(daemon: Daemon, spec: DaemonSpec, facts: Facts) -> bool:
 
 
 def left_out(layout: Layout, facts: Facts) -> set[str]:
-    """The GPUs that were lost when their daemon was started."""
+    """The GPUs that were lost, or unreadable, when their daemon was started."""
     running = ((spec, facts.daemon_in(spec.pipe_dir)) for spec in layout.daemons)
     receipts = ((spec, facts.receipt_of(daemon)) for spec, daemon in running if daemon)
     return {gpu for spec, receipt in receipts if receipt for gpu in spec.gpus if gpu not in receipt.gpus}
@@ -64,11 +69,11 @@ def start_steps(
     layout: Layout, facts: Facts, stopped: Collection[str], changing: Collection[str]
 ) -> Iterator[StartDaemon | SetLimits]:
     """Starts and limits, daemon by daemon."""
-    lost = lost_gpus(facts)
+    lost, doubtful = lost_gpus(facts), _doubtful_gpus(facts)
     for wanted in layout.daemons:
-        # CUDA drops every device from the first invalid one on, so a new daemon is not given a lost GPU.
-        spec = wanted.on(tuple(gpu for gpu in wanted.gpus if gpu not in lost))
         daemon = None if wanted.pipe_dir in stopped else facts.daemon_in(wanted.pipe_dir)
+        # CUDA drops every device from the first invalid one on, so a new daemon gets no doubtful GPU.
+        spec = wanted.on(tuple(gpu for gpu in wanted.gpus if gpu not in (lost if daemon else doubtful)))
         disruptive = any(gpu in changing for gpu in spec.gpus)
         if not spec.gpus:
             continue

@@ -16,12 +16,18 @@ def marker_for(layout: Layout, facts: Facts) -> Marker:
     """The marker that would be true once every change to the GPUs has been made."""
     old = facts.marker
     stands = old and (old.boot_id, old.layout) == (facts.boot_id, layout)
-    # A failed read neither takes back what the marker says of a GPU, nor adds to it.
+
+    def still_vouched_for(uuid: str) -> bool:
+        """A failed read neither takes back what the marker says of a GPU, nor adds to it."""
+        spec = layout.daemon_of(uuid)
+        daemon = facts.daemon_in(spec.pipe_dir) if spec else None
+        served = not spec or (daemon and uuid in facts.gpus_of(daemon))
+        return bool(old and stands and served and uuid not in old.withheld)
+
     withheld = tuple(
         gpu.card.uuid
         for gpu in facts.gpus
-        if gpu.trouble == "lost"
-        or (gpu.trouble and not (old and stands and gpu.card.uuid not in old.withheld))
+        if gpu.trouble == "lost" or (gpu.trouble and not still_vouched_for(gpu.card.uuid))
     )
     daemons = tuple(
         MarkedDaemon(spec.pipe_dir, daemon.process.pid, daemon.process.started, facts.gpus_of(daemon))

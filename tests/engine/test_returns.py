@@ -73,3 +73,27 @@ def test_a_daemon_of_an_earlier_driver_is_replaced(stand_in):
     before = stand_in.apply("halves")["daemons"]
     stand_in.driver.set_version("570.1")
     assert stand_in.apply("halves")["daemons"][0]["pid"] != before[0]["pid"]
+
+
+def test_no_daemon_is_started_on_a_vanished_gpu_that_passes_for_unreadable(simulated):
+    simulated.apply("halves")
+    simulated.sim.kill_daemon()
+    simulated.sim.lose_gpu(0, vanish=True)
+    simulated.sim.fault("nvmlDeviceGetName", times=None)
+    simulated.apply("halves", exits=1)
+    simulated.sim.clear_faults()
+
+    assert simulated.apply("halves", exits=5)["ready"]
+    assert [daemon.gpus for daemon in simulated.sim.daemons()] == [simulated.sim.uuids[1:]]
+
+
+def test_an_unreadable_gpu_whose_daemon_has_died_is_withheld_until_it_answers(simulated):
+    simulated.configure(plugin="builtin", profile="halves")
+    simulated.agent("apply")
+    simulated.sim.kill_daemon(simulated.sim.pipe_dir_of(1))
+    simulated.sim.fault("nvmlDeviceGetName", times=None, gpu=1)
+
+    assert simulated.agent("apply", exits=5)["resources"] == {"nvidia.com/gpu": 2}
+
+    simulated.sim.clear_faults()
+    assert simulated.agent("apply")["resources"] == {"nvidia.com/gpu": 4}
