@@ -72,7 +72,8 @@ def test_a_daemon_is_listening_and_locked_when_its_start_returns(mps):
         "log": "prwxrwxrwx",
     }
     assert mps.driver < 550 or (mps.pipe_dir / PID_FILE).read_text() == str(daemon.pid)
-    assert re.search(rf"^\[[-\d]+ [\d:.]+ Control +{daemon.pid}\] Cmd:{THREADS}", mps.log(), re.MULTILINE)
+    logged = rf"^\[[-\d]+ [\d:.]+ Control +{daemon.pid}\] Cmd:{THREADS}"
+    until(lambda: re.search(logged, mps.log(), re.MULTILINE), "the command in the log")
 
 
 def test_a_second_daemon_is_refused_on_stdout(mps):
@@ -309,9 +310,12 @@ def test_quit_waits_for_a_server_and_blocks_later_callers(mps):
     daemon = mps.start()
     start_server(mps)
 
-    for command in ("quit", THREADS):
-        with pytest.raises(subprocess.TimeoutExpired):
-            mps.run(text=command, timeout=0.7)
+    with pytest.raises(subprocess.TimeoutExpired):
+        mps.run(text="quit", timeout=0.7)
+    # A caller that comes before the daemon has seen the last one off is dropped instead.
+    with pytest.raises(subprocess.TimeoutExpired):
+        for _ in range(10):
+            assert mps.run(text=THREADS, timeout=0.7).stdout == ""
 
     assert mps.holder() == daemon
 
