@@ -60,9 +60,11 @@ def identify(pid: int) -> Process | None:
     """None for a zombie. A pid that cannot be seen from here has no start time."""
     if (status := _status(pid)) is None:
         return Process(pid)
-    uid = re.search(rb"\nUid:\s+(\d+)", proc_file(pid, "status") or b"")
-    if status.ended or not uid:
+    if status.ended:
         return None
+    if not (uid := re.search(rb"\nUid:\s+(\d+)", proc_file(pid, "status") or b"")):
+        nameless = Process(pid, status.started)
+        return nameless if is_alive(nameless) else None
     called = os.fsencode(arguments(pid)[0].rpartition("/")[2]) if len(status.name) >= _LONGEST_NAME else b""
     name = called if called.startswith(status.name) else status.name
     return Process(pid, status.started, name.decode(errors="replace"), int(uid[1]))

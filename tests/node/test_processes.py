@@ -37,6 +37,17 @@ def test_a_process_has_its_whole_name_its_user_and_its_parent(tmp_path, name):
         assert job.pid in processes.pids()
 
 
+def test_a_process_whose_owner_cannot_be_read_is_not_taken_for_gone(tmp_path, monkeypatch):
+    read = processes.proc_file
+    monkeypatch.setattr(
+        processes, "proc_file", lambda pid, name: None if name == "status" else read(pid, name)
+    )
+    with sleeper(tmp_path, "job") as job:
+        found = processes.identify(job.pid)
+
+        assert (found.uid, processes.is_alive(found)) == (None, True)
+
+
 def test_a_zombie_is_nobody_and_has_no_environment(tmp_path):
     with sleeper(tmp_path, "job") as job:
         found = processes.identify(job.pid)
