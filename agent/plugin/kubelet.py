@@ -66,9 +66,7 @@ class LocalKubelet:
             try:
                 reply = rpc.caller(channel, lister, "List")(wire.ListRequest(), timeout=self._timeout)
             except grpc.RpcError as failure:
-                fix = (
-                    "start the kubelet; if this node no longer has one, delete what is left in its directory"
-                )
+                fix = f"start the kubelet; if this node has none now, delete that socket and {self._plugins}"
                 raise self._silent(failure.details(), fix) from failure
         holders = {
             Holder(devices.resource_name, id_, f"pod {pod.namespace}/{pod.name}", (pod.namespace, pod.name))
